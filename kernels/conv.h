@@ -8,41 +8,47 @@
 #include "gemm.h"
 #include "quantiser.h"
 #include "window.h"
+#include "winograd.h"
 
 constexpr Index kBandPixels = 400;  // enough rows of the product to pay for streaming the weights past them
 
 class Convolution {
  public:
-  Convolution(Tensor x, Tensor weights, Tensor weight_scale, Tensor out, const Window& window, bool transposed,
-              Epilogue epilogue)
-      : x_(x), weights_(weights), weight_scale_(weight_scale), out_(out), epilogue_(epilogue), transposed_(transposed) {
-    x.check("x", kReal, kRead, {-1, -1, -1, -1});
-    out.check("out", kReal, kWrite, {x.shape[0], -1, -1, -1});
-    weights.check("weights", kFloat | kInt8, kRead, {-1, -1, window.taps(), -1, -1});
-    quantised_ = weights.type == kInt8;
-    groups_ = weights.shape[0];
-    require(x.shape[3] % groups_ == 0 && out.shape[3] % groups_ == 0, "groups must divide the channels");
-    inputs_ = x.shape[3] / groups_, outputs_ = out.shape[3] / groups_;
-    words_ = quantised_ ? ceil_div(inputs_, 4) : inputs_;
-    weights.check("weights", weights.type, kRead, {-1, ceil_div(outputs_, kPanel), -1, words_, quantised_ ? 64 : 16});
-    weight_scale.check("weight_scale", kFloat, quantised_ ? kRead : kOptional, {(transposed ? x : out).shape[3]});
-    require(quantised_ || !weight_scale, "float weights take no scale");
-    epilogue.check(out);
-    for (const Pass& pass : window.passes(transposed, out.shape[1], out.shape[2])) add_pass(pass, window);
+  // The arrays that a run works on. `scale` is that of 8-bit weights, where it lies along the sum.
+  struct Operands {
+    Reals x;
+    const float *weights, *scale;
+    Finish finish;
+  };
+
+  // `x_half`: the input is in 16 bits.
+  Convolution(const Shape& in, const Shape& out, const Window& window, bool transposed, Index groups, bool quantised,
+              bool x_half)
+      : in_(in),
+        out_(out),
+        quantised_(quantised),
+        x_half_(x_half),
+        groups_(groups),
+        inputs_(in[3] / groups),
+        outputs_(out[3] / groups),
+        words_(quantised ? ceil_div(inputs_, 4) : inputs_),
+        taps_(window.taps()) {
+    for (const Pass& pass : window.passes(transposed, out[1], out[2])) add_pass(pass, window);
   }
 
-  void run(Pool& pool) const {
-    const auto folded = epilogue_.fold(pool, out_.shape[3], transposed_ ? nullptr : weight_scale_.floats());
-    const Index strips = groups_ * ceil_div(outputs_, kTileColumns), tasks = tasks_.size();
+  Index scratch_floats() const { return scratch_floats_; }
+
+  void run(Pool& pool, const Operands& operands) const {
+    const Index panels = groups_ * ceil_div(outputs_, kPanel), tasks = tasks_.size();
     // Splitting by columns repeats the staging, so it is done only as far as it takes to even out the threads.
     Index splits = 1;
-    while (splits < std::min(strips, pool.threads()) && tasks * splits % pool.threads() &&
+    while (splits < std::min(ceil_div(panels, 2), pool.threads()) && tasks * splits % pool.threads() &&
            tasks * splits < 5 * pool.threads()) {
       ++splits;
     }
     pool.run(tasks * splits, scratch_floats_, [&](Index i, float* scratch) {
       const Index part = i % splits;
-      compute(tasks_[i / splits], strips * part / splits, strips * (part + 1) / splits, folded, scratch);
+      compute(tasks_[i / splits], panels * part / splits, panels * (part + 1) / splits, operands, scratch);
     });
   }
 
@@ -77,10 +83,10 @@ class Convolution {
     const auto inside = [](const Axis& a, Index size) {
       return a.taps.front().offset >= 0 && (a.count - 1) * a.in_step + a.taps.back().offset < size;
     };
-    const bool unpadded = !l.empty && inside(pass.y, x_.shape[1]) && inside(pass.x, x_.shape[2]);
-    l.direct = l.empty || (!quantised_ && x_.type == kFloat && unpadded);
-    l.by_pixel = unpadded && pass.y.span() == 1 && pass.x.span() == 1 && x_.shape[3] >= 192;
-    l.width = l.direct ? x_.shape[2] : (pass.x.count - 1) * pass.x.in_step / l.step_x + pass.x.span();
+    const bool unpadded = !l.empty && inside(pass.y, in_[1]) && inside(pass.x, in_[2]);
+    l.direct = l.empty || (!quantised_ && !x_half_ && unpadded);
+    l.by_pixel = unpadded && pass.y.span() == 1 && pass.x.span() == 1 && in_[3] >= 192;
+    l.width = l.direct ? in_[2] : (pass.x.count - 1) * pass.x.in_step / l.step_x + pass.x.span();
     std::vector<Run> runs;
     for (const auto& dy : pass.y.taps) {
       for (const auto& dx : pass.x.taps) {
@@ -93,9 +99,11 @@ class Convolution {
     layouts_.push_back(l);
 
     // Bands depend on the frame's size alone, so results do not change with the batch or the number of threads.
-    const Index bands = std::min(pass.y.count, ceil_div(pass.y.count * pass.x.count, kBandPixels));
-    const Index frames = x_.shape[0];
-    const Index together = std::clamp<Index>(kBandPixels / 2 / (pass.y.count * pass.x.count), 1, frames);
+    // A pointwise layer's are even in number, so that two threads each keep to the rows that they have just written.
+    const Index pixels = pass.y.count * pass.x.count, unit = taps_ == 1 && pixels > kBandPixels / 4 ? 2 : 1;
+    const Index bands = std::min(pass.y.count, round_up(ceil_div(pixels, kBandPixels), unit));
+    const Index frames = in_[0];
+    const Index together = std::clamp<Index>(kBandPixels / 2 / pixels, 1, frames);
     for (Index frame = 0; frame < frames; frame += together) {
       for (Index band = 0; band < bands; ++band) {
         const Index row = pass.y.count * band / bands, rows = pass.y.count * (band + 1) / bands - row;
@@ -124,11 +132,11 @@ class Convolution {
   INLINE void for_stretches(const Layout& l, const Task& task, F body) const {
     const Index left = l.pass.x.taps[0].offset, top = task.row * l.pass.y.in_step + l.pass.y.taps[0].offset;
     const Index first = left < 0 ? ceil_div(-left, l.step_x) : 0;
-    const Index end = std::min(l.width, ceil_div(x_.shape[2] - left, l.step_x));
+    const Index end = std::min(l.width, ceil_div(in_[2] - left, l.step_x));
     for (Index r = 0, rows = staged_rows(l, task.rows); r < rows; ++r) {
       const Index y = top + r * l.step_y, pixels = l.step_x == 1 ? end - first : 1;
-      if (y < 0 || y >= x_.shape[1]) continue;
-      for (Index c = first; c < end; c += pixels) body(r * l.width + c, y * x_.shape[2] + left + c * l.step_x, pixels);
+      if (y < 0 || y >= in_[1]) continue;
+      for (Index c = first; c < end; c += pixels) body(r * l.width + c, y * in_[2] + left + c * l.step_x, pixels);
     }
   }
 
@@ -142,7 +150,7 @@ class Convolution {
   }
 
   void stage_floats(const Layout& l, const Task& task, Reals frame, float* staged) const {
-    const Index channels = x_.shape[3];
+    const Index channels = in_[3];
     clear_border(l, task, staged, 0);
     for_stretches(l, task, LAMBDA(Index to, Index from, Index pixels) {
       for_vectors(pixels * channels,
@@ -152,9 +160,9 @@ class Convolution {
 
   // Transposed, the weights' scales lie along the sum, so they are applied to the input here.
   template <bool kScaled>
-  void stage_levels(const Layout& l, const Task& task, Reals frame, float* staged, Range* ranges) const {
-    const Quantiser<kScaled> quantiser{frame, reinterpret_cast<uint8_t*>(staged), weight_scale_.floats(), groups_,
-                                       inputs_};
+  void stage_levels(const Layout& l, const Task& task, Reals frame, const float* scale, float* staged,
+                    Range* ranges) const {
+    const Quantiser<kScaled> quantiser{frame, reinterpret_cast<uint8_t*>(staged), scale, groups_, inputs_};
     if (l.by_pixel) {
       return for_stretches(l, task, LAMBDA(Index to, Index from, Index pixels) {
         for (Index p = 0; p < pixels; ++p)
@@ -167,7 +175,7 @@ class Convolution {
   }
 
   // Stages the task's input and lists, for each row of the product, where it is read and written. Returns the rows.
-  Index prepare(const Task& task, const Buffers& b) const {
+  Index prepare(const Task& task, const Operands& o, const Buffers& b) const {
     const Layout& l = layouts_[task.layout];
     const Pass& pass = l.pass;
     Index count = 0;
@@ -176,17 +184,17 @@ class Convolution {
       b.rows[count++] = b.ones;
     }
     for (Index f = 0; f < task.frames; ++f) {
-      const Reals frame = x_.reals() + (task.frame + f) * x_.shape[1] * x_.shape[2] * x_.shape[3];
+      const Reals frame = o.x + (task.frame + f) * in_[1] * in_[2] * in_[3];
       const float* origin = b.staged;
       Index down = 0, across = 0;
       if (!l.direct) {
         float* staged = b.staged + f * staged_rows(l, task.rows) * l.width * pixel_words();
         if (!quantised_) {
           stage_floats(l, task, frame, staged);
-        } else if (transposed_) {
-          stage_levels<true>(l, task, frame, staged, b.ranges + count);
+        } else if (o.scale) {
+          stage_levels<true>(l, task, frame, o.scale, staged, b.ranges + count);
         } else {
-          stage_levels<false>(l, task, frame, staged, b.ranges + count);
+          stage_levels<false>(l, task, frame, o.scale, staged, b.ranges + count);
         }
         origin = staged, down = pass.y.in_step / l.step_y, across = pass.x.in_step / l.step_x;
       } else if (l.empty) {
@@ -197,80 +205,110 @@ class Convolution {
         across = pass.x.in_step;
       }
       for (Index i = 0; i < task.rows; ++i) {
-        const Index y = (task.frame + f) * out_.shape[1] + pass.y.first + (task.row + i) * pass.y.out_step;
+        const Index y = (task.frame + f) * out_[1] + pass.y.first + (task.row + i) * pass.y.out_step;
         for (Index j = 0; j < pass.x.count; ++j, ++count) {
           b.rows[count] = origin + (i * down * l.width + j * across) * pixel_words();
-          b.places[count] = (y * out_.shape[2] + pass.x.first + j * pass.x.out_step) * out_.shape[3];
+          b.places[count] = (y * out_[2] + pass.x.first + j * pass.x.out_step) * out_[3];
         }
       }
     }
     return count;
   }
 
-  struct Strip {
-    Reals out, residual;
-    const float *factor, *term;
-    Index columns, ahead;  // the second is the distance to the output of a tile soon to come
-  };
+  // Takes the tiles of one strip of columns.
+  struct Outlet {
+    Finish finish;
+    Buffers buffers;
+    Index channel, columns, ahead;
 
-  template <bool kQuantised, class C>
-  __attribute__((noinline)) static void finish(const Strip s, const Buffers b, Index row, Index height,
-                                               const float* sums, C curve) {
-    if (kQuantised && row == 0) {
-      for_vectors(s.columns, LAMBDA(Index c, Index) { store(b.column_sums + c, convert<Vec>(load<Ints>(sums + c))); });
-      ++row, --height, sums += kTileColumns;
-    }
-    for (Index r = row; r < row + height; ++r, sums += kTileColumns) {
-      const Range range = kQuantised ? b.ranges[r] : Range{};
-      const Reals out = s.out + b.places[r], residual = s.residual + b.places[r];
-      for_vectors(s.columns, LAMBDA(Index c, Index n) {
-        out.fetch(c + s.ahead);
-        if (residual) residual.fetch(c + s.ahead);
-        Vec v = load(sums + c);
-        if (kQuantised) v = (convert<Vec>((Ints)v) - range.zero * load(b.column_sums + c)) * range.step;
-        v = v * load(s.factor + c) + load(s.term + c);
-        if (residual) v += residual.get(c, n);
-        out.set(c, curve(v), n);
+    template <class Sum, int kRows, int kVectors>
+    INLINE void take(const Sum (&sums)[kRows][kVectors], Index row) const {
+      constexpr bool kQuantised = std::is_same_v<Sum, Ints>;
+      const Index* places = buffers.places + row;
+      const Range* ranges = buffers.ranges + row;
+      const bool has_ones = kQuantised && row == 0;
+      finish.write(ahead, LAMBDA(auto channels) {
+        UNROLL
+        for (int v = 0; v < kVectors; ++v) {
+          const auto put = channels(channel + v * kLanes, v + 1 < kVectors ? kLanes : columns - v * kLanes);
+          if (has_ones) store(buffers.column_sums + v * kLanes, convert<Vec>(sums[0][v]));
+          const Vec column_sums = load(buffers.column_sums + v * kLanes);
+          UNROLL
+          for (int r = 0; r < kRows; ++r) {
+            const Vec sum = convert<Vec>(sums[r][v]);
+            if (r > 0 || !has_ones)
+              put(places[r], kQuantised ? (sum - ranges[r].zero * column_sums) * ranges[r].step : sum);
+          }
+        }
       });
     }
-  }
+  };
 
-  void compute(const Task& task, Index first_strip, Index end_strip, std::pair<const float*, const float*> folded,
-               float* scratch) const {
+  void compute(const Task& task, Index first_panel, Index end_panel, const Operands& o, float* scratch) const {
     Carver carver{scratch};
     const Buffers b = carve(task, carver);
-    const Index count = prepare(task, b), strips_per_group = ceil_div(outputs_, kTileColumns);
-    const Index panel_stride = weights_.shape[2] * words_ * kPanel;
-    for (Index strip = first_strip, rows_group = 0; strip < end_strip; ++strip) {
-      const Index group = strip / strips_per_group, column = strip % strips_per_group * kTileColumns;
+    const Index count = prepare(task, o, b), per_group = ceil_div(outputs_, kPanel);
+    const Index panel_stride = taps_ * words_ * kPanel, ahead = 2 * kTileRows * out_[3];
+    for (Index panel = first_panel, rows_group = 0, width; panel < end_panel; panel += width) {
+      const Index group = panel / per_group, column = panel % per_group * kPanel;
+      const Index left = std::min(end_panel, (group + 1) * per_group) - panel;
+      width = ceil_div(left, ceil_div(left, kTileColumns / kPanel));  // even strips, since a narrow one runs slowly
       if (group != rows_group && !layouts_[task.layout].empty) {
         for (Index r = quantised_; r < count; ++r) b.rows[r] += (group - rows_group) * words_;
         rows_group = group;
       }
-      const Index channel = group * outputs_ + column;
-      const Strip s{out_.reals() + channel,  epilogue_.residual.reals() + channel,      folded.first + channel,
-                    folded.second + channel, std::min(kTileColumns, outputs_ - column), 2 * kTileRows * out_.shape[3]};
-      const Panels panels{weights_.floats() + (group * weights_.shape[1] + column / kPanel) * panel_stride,
-                          panel_stride};
-      multiply(quantised_, b.rows, count, layouts_[task.layout].blocks, panels, s.columns, b.sums,
-               [&](Index row, Index height, const float* sums) {
-                 epilogue_.activation.visit([&](auto curve) {
-                   quantised_ ? finish<true>(s, b, row, height, sums, curve)
-                              : finish<false>(s, b, row, height, sums, curve);
-                 });
-               });
+      const Index channel = group * outputs_ + column, columns = std::min(width * kPanel, outputs_ - column);
+      const Panels panels{o.weights + panel * panel_stride, panel_stride};
+      const Outlet outlet{o.finish, b, channel, columns, ahead};
+      const auto bend = LAMBDA(Index row, Index height, const float*) {
+        if (!o.finish.is_curved()) return;
+        for (Index r = std::max<Index>(row, quantised_); r < row + height; ++r)
+          o.finish.bend(b.places[r] + channel, columns);
+      };
+      multiply(quantised_, b.rows, count, layouts_[task.layout].blocks, panels, columns, b.sums, bend, &outlet);
     }
   }
 
-  Tensor x_, weights_, weight_scale_, out_;
-  Epilogue epilogue_;
-  bool transposed_, quantised_;
-  Index groups_, inputs_, outputs_, words_, scratch_floats_ = 0;  // channels and words are per group
+  Shape in_, out_;
+  bool quantised_, x_half_;
+  Index groups_, inputs_, outputs_, words_, taps_, scratch_floats_ = 0;  // channels and words are per group
   std::vector<Layout> layouts_;
   std::vector<Task> tasks_;
 };
 
 inline Kernel conv(Threads pool, Tensor x, Tensor weights, Tensor weight_scale, Tensor out, Window window,
                    bool transposed, Epilogue epilogue) {
-  return {[pool, c = Convolution(x, weights, weight_scale, out, window, transposed, epilogue)] { c.run(*pool); }};
+  x.check("x", kReal, kRead, {-1, -1, -1, -1});
+  out.check("out", kReal, kWrite, {x.shape[0], -1, -1, -1});
+  weights.check("weights", kFloat | kInt8, kRead, {-1, -1, window.taps(), -1, -1});
+  const bool quantised = weights.type == kInt8;
+  const Index groups = weights.shape[0], per_word = quantised ? 4 : 1;
+  require(x.shape[3] % groups == 0 && out.shape[3] % groups == 0, "groups must divide the channels");
+  weights.check(
+      "weights", weights.type, kRead,
+      {-1, ceil_div(out.shape[3] / groups, kPanel), -1, ceil_div(x.shape[3] / groups, per_word), kPanel * per_word});
+  weight_scale.check("weight_scale", kFloat, quantised ? kRead : kOptional, {(transposed ? x : out).shape[3]});
+  require(quantised || !weight_scale, "float weights take no scale");
+  epilogue.check(out);
+  if (!quantised && Winograd::suits(x.shape, out.shape, window, groups)) {
+    return {[=, c = Winograd(x.shape, out.shape, window, transposed)] {
+      c.run(*pool, x.reals(), weights.floats(), epilogue.fold(*pool, out, nullptr));
+    }};
+  }
+  return {[=, c = Convolution(x.shape, out.shape, window, transposed, groups, quantised, x.type == kHalf)] {
+    const float* scale = weight_scale.floats();
+    c.run(*pool, {x.reals(), weights.floats(), transposed ? scale : nullptr,
+                  epilogue.fold(*pool, out, transposed ? nullptr : scale)});
+  }};
+}
+
+// What `conv` takes of each thread's scratch, for channels-last shapes.
+inline Index conv_scratch_bytes(Shape in, Shape out, Window window, bool transposed, Index groups, bool quantised,
+                                bool x_half) {
+  require(in.size() == 4 && out.size() == 4 && groups > 0, "a shape must have four axes");
+  for (const Shape* shape : {&in, &out})
+    require(*std::min_element(shape->begin(), shape->end()) > 0, "a shape is empty");
+  if (!quantised && Winograd::suits(in, out, window, groups))
+    return 4 * Winograd(in, out, window, transposed).scratch_floats();
+  return 4 * Convolution(in, out, window, transposed, groups, quantised, x_half).scratch_floats();
 }

@@ -1,127 +1,184 @@
-// Windows that treat each channel alone: depthwise convolution and max pooling.
+// Depthwise convolution, forwards and transposed. Weights are [taps, channels] in both directions.
+//
+// Several neighbouring outputs are summed at once, so that each input and each weight is loaded once for all of them.
 #pragma once
 
 #include "epilogue.h"
 #include "window.h"
 
-// Runs `body(input, output, hits, count)` for every output pixel; the first two are element offsets of the input's
-// frame and of the pixel.
-template <class F>
-INLINE void for_pixels(Pool& pool, const Window& window, const std::vector<Pass>& passes, const Shape& in,
-                       const Shape& out, F body) {
-  const Index rows = passes[0].y.count, channels = in[3];
-  const Index together = ceil_div(8192, out[2] * channels), bands = ceil_div(rows, together);
-  pool.run(in[0] * bands, 4 * window.taps(), [&](Index task, float* scratch) {
-    const Index frame = task / bands, first = task % bands * together;
-    const Index input = frame * in[1] * in[2] * channels, output = frame * out[1] * out[2];
-    for (Index i = first; i < first + together; ++i) {
-      for (const Pass& pass : passes) {
-        if (i >= pass.y.count) continue;
-        for_row(
-            pass, i, window, in, out[2], reinterpret_cast<Hit*>(scratch),
-            LAMBDA(Index pixel, const Hit* hits, Index count) { body(input, (output + pixel) * channels, hits, count); });
+class Depthwise {
+ public:
+  Depthwise(const Shape& in, const Shape& out, const Window& window, bool transposed)
+      : in_(in), out_(out), width_(round_up(in[3], kLanes)) {
+    for (const Pass& pass : window.passes(transposed, out[1], out[2])) {
+      phases_.push_back({pass, strokes_of(pass, window)});
+      most_strokes_ = std::max<Index>(most_strokes_, phases_.back().strokes.size());
+    }
+  }
+
+  void run(Pool& pool, Reals x, const float* weights, const Finish& finish) const {
+    const Index rows = phases_[0].pass.y.count;
+    const Index together = ceil_div(8192, out_[2] * out_[3]), bands = ceil_div(rows, together);
+    Carver counter;
+    carve(counter);
+    pool.run(in_[0] * bands, counter.used, [&](Index task, float* scratch) {
+      Carver carver{scratch};
+      const Buffers b = carve(carver);
+      std::fill_n(b.zeros, width_, 0.f);
+      for (Index i = task % bands * together; i < (task % bands + 1) * together; ++i) {
+        for (const Phase& phase : phases_) {
+          if (i < phase.pass.y.count) row(phase, task / bands, i, x, weights, finish, b);
+        }
+      }
+    });
+  }
+
+ private:
+  static constexpr Index kPixels = 7, kLongest = 3, kMostInputs = 2 * (kPixels - 1) + kLongest;
+
+  // Taps that lie side by side, and so share their inputs. Output `p` and tap `t` read input `p * step + t`.
+  struct Stroke {
+    Index y, x, length, step, spacing;  // where its first input lies; `spacing` is in pixels, between its inputs
+    Index weights[kLongest];            // offsets
+
+    Index inputs() const { return (kPixels - 1) * step + length; }
+  };
+  struct Phase {
+    Pass pass;
+    std::vector<Stroke> strokes;
+  };
+  struct Reading {
+    const Stroke* stroke;
+    void* inputs[kMostInputs];
+  };
+  struct Buffers {
+    float* zeros;
+    Reading* readings;
+  };
+
+  Buffers carve(Carver& carver) const { return {carver.take(width_), carver.take<Reading>(most_strokes_)}; }
+
+  std::vector<Stroke> strokes_of(const Pass& pass, const Window& window) const {
+    std::vector<Stroke> strokes;
+    const auto& taps = pass.x.taps;
+    const Index count = taps.size(), step = pass.x.in_step;
+    for (const auto& dy : pass.y.taps) {
+      for (Index first = 0, length; first < count; first += length) {
+        length = step <= 2 && pass.x.span() == count ? std::min(kLongest, count - first) : 1;
+        Stroke stroke{dy.offset, taps[first].offset, length, length > 1 ? step : 1, length > 1 ? 1 : step};
+        for (Index t = 0; t < length; ++t)
+          stroke.weights[t] = (dy.index * window.kernel[1] + taps[first + t].index) * in_[3];
+        strokes.push_back(stroke);
       }
     }
-  });
-}
-
-// Sums `kVectors` vectors of channels over the hits of one pixel.
-template <int kVectors, bool kHalf, class F>
-INLINE void sum_taps(void* x, const float* weights, Index channels, Index c, Index n, const Hit* hits, Index count,
-                     F finish) {
-  Vec sum[kVectors] = {};
-  for (Index h = 0; h < count; ++h) {
-    const Reals from = Reals{x, kHalf} + (hits[h].pixel * channels + c);
-    const float* w = weights + hits[h].tap * channels + c;
-    UNROLL
-    for (int v = 0; v < kVectors; ++v) sum[v] += from.get(v * kLanes, n) * load(w + v * kLanes, n);
+    return strokes;
   }
-  UNROLL
-  for (int v = 0; v < kVectors; ++v) finish(c + v * kLanes, sum[v], n);
-}
 
-template <bool kHalf, class F>
-INLINE void sum_channels(void* x, const float* weights, Index channels, const Hit* hits, Index count, F finish) {
-  Index c = 0;
-  for (; c + 4 * kLanes <= channels; c += 4 * kLanes)
-    sum_taps<4, kHalf>(x, weights, channels, c, kLanes, hits, count, finish);
-  if (c + 2 * kLanes <= channels)
-    sum_taps<2, kHalf>(x, weights, channels, c, kLanes, hits, count, finish), c += 2 * kLanes;
-  for (; c < channels; c += kLanes) sum_taps<1, kHalf>(x, weights, channels, c, channels - c, hits, count, finish);
-}
+  template <int kLength, int kStep, bool kHalf>
+  static INLINE void add(const Reading& reading, const float* weights, Index at, Index n, Vec (&sums)[kPixels]) {
+    Vec w[kLength];
+    UNROLL
+    for (int t = 0; t < kLength; ++t) w[t] = load(weights + reading.stroke->weights[t], n);
+    UNROLL
+    for (int i = 0; i < (kPixels - 1) * kStep + kLength; ++i) {
+      const Vec v = Reals{reading.inputs[i], kHalf}.get(at, n);
+      UNROLL
+      for (int t = 0; t < kLength; ++t) {
+        if (i >= t && (i - t) % kStep == 0 && (i - t) / kStep < kPixels) sums[(i - t) / kStep] += v * w[t];
+      }
+    }
+  }
 
-// Weights are [taps, channels], in both directions.
+  // Up to kPixels outputs in a row.
+  struct Stretch {
+    const Reading *readings, *end;
+    Index moved;                   // how many elements past the listed inputs they read
+    Index place, spacing, pixels;  // in the output
+    Reals soon;                    // a batch is larger than the caches, so this many lines of the next row are fetched
+    Index lines;
+  };
+
+  template <bool kHalf>
+  __attribute__((noinline)) void sum(const Stretch s, const float* weights, const Finish& finish) const {
+    finish.write(2 * kPixels * s.spacing, LAMBDA(auto channels) {
+      for_vectors(in_[3], LAMBDA(Index c, Index n) {
+        Vec sums[kPixels] = {};
+        for (Index line = 0; line < s.lines; ++line) s.soon.fetch(c * s.lines + line * kLanes);
+        for (const Reading* r = s.readings; r < s.end; ++r) {
+          switch (r->stroke->length * 10 + r->stroke->step) {
+            case 31:
+              add<3, 1, kHalf>(*r, weights + c, s.moved + c, n, sums);
+              break;
+            case 32:
+              add<3, 2, kHalf>(*r, weights + c, s.moved + c, n, sums);
+              break;
+            case 21:
+              add<2, 1, kHalf>(*r, weights + c, s.moved + c, n, sums);
+              break;
+            case 22:
+              add<2, 2, kHalf>(*r, weights + c, s.moved + c, n, sums);
+              break;
+            default:
+              add<1, 1, kHalf>(*r, weights + c, s.moved + c, n, sums);
+          }
+        }
+        const auto put = channels(c, n);
+        UNROLL
+        for (int p = 0; p < kPixels; ++p) {
+          if (p < s.pixels) put(s.place + p * s.spacing, sums[p]);
+        }
+      });
+    });
+    for (Index p = 0; finish.is_curved() && p < s.pixels; ++p) finish.bend(s.place + p * s.spacing, in_[3]);
+  }
+
+  void row(const Phase& phase, Index frame, Index i, Reals x, const float* weights, const Finish& finish,
+           const Buffers& b) const {
+    const Axis &down = phase.pass.y, &across = phase.pass.x;
+    const Index channels = in_[3], first = (frame * out_[1] + down.first + i * down.out_step) * out_[2] + across.first;
+    Index count = 0, listed = -1;  // the second: where the readings were listed, if none of them is padding
+    for (Index j = 0; j < across.count; j += kPixels) {
+      const Index left = j * across.in_step;
+      const bool inside = !across.taps.empty() && left + across.taps.front().offset >= 0 &&
+                          left + (kPixels - 1) * across.in_step + across.taps.back().offset < in_[2];
+      if (!inside || listed < 0) {
+        count = 0, listed = inside ? left : -1;
+        for (const Stroke& stroke : phase.strokes) {
+          const Index y = i * down.in_step + stroke.y;
+          if (y < 0 || y >= in_[1]) continue;
+          const Reals line = x + (frame * in_[1] + y) * in_[2] * channels;
+          Reading& reading = b.readings[count++];
+          reading.stroke = &stroke;
+          for (Index k = 0, at = left + stroke.x; k < stroke.inputs(); ++k, at += stroke.spacing) {
+            reading.inputs[k] = at >= 0 && at < in_[2] ? (line + at * channels).data : b.zeros;
+          }
+        }
+      }
+      const Index below = frame * in_[1] + i * down.in_step + (down.taps.empty() ? 0 : down.taps.back().offset) + 1;
+      const Stretch stretch{b.readings,
+                            b.readings + count,
+                            inside ? (left - listed) * channels : 0,
+                            (first + j * across.out_step) * channels,
+                            across.out_step * channels,
+                            std::min(kPixels, across.count - j),
+                            x + (below * in_[2] + left * down.in_step) * channels,
+                            in_[0] > 1 ? kPixels * across.in_step * down.in_step : 0};
+      x.half ? sum<true>(stretch, weights, finish) : sum<false>(stretch, weights, finish);
+    }
+  }
+
+  Shape in_, out_;
+  Index width_, most_strokes_ = 0;
+  std::vector<Phase> phases_;
+};
+
 inline Kernel depthwise(Threads pool, Tensor x, Tensor weights, Tensor out, Window window, bool transposed,
                         Epilogue epilogue) {
   x.check("x", kReal, kRead, {-1, -1, -1, -1});
-  const Index channels = x.shape[3];
-  out.check("out", kReal, kWrite, {x.shape[0], -1, -1, channels});
-  weights.check("weights", kFloat, kRead, {window.taps(), channels});
+  out.check("out", kReal, kWrite, {x.shape[0], -1, -1, x.shape[3]});
+  weights.check("weights", kFloat, kRead, {window.taps(), x.shape[3]});
   epilogue.check(out);
-  return {[=, passes = window.passes(transposed, out.shape[1], out.shape[2])] {
-    const auto folded = epilogue.fold(*pool, channels, nullptr);
-    const float *factor = folded.first, *term = folded.second, *w = weights.floats();
-    const Reals from = x.reals(), to = out.reals(), residual = epilogue.residual.reals();
-    epilogue.activation.visit([&](auto curve) {
-      for_pixels(*pool, window, passes, x.shape, out.shape,
-                 [=](Index input, Index output, const Hit* hits, Index count) {
-                   const auto finish = [=](Index c, Vec v, Index n) __attribute__((always_inline)) {
-                     v = v * load(factor + c) + load(term + c);
-                     if (residual) v += residual.get(output + c, n);
-                     to.set(output + c, curve(v), n);
-                   };
-                   void* frame = (from + input).data;
-                   from.half ? sum_channels<true>(frame, w, channels, hits, count, finish)
-                             : sum_channels<false>(frame, w, channels, hits, count, finish);
-                 });
-    });
-  }};
-}
-
-// `winners` receives the tap that each output came from.
-inline Kernel max_pool(Threads pool, Tensor x, Tensor out, Tensor winners, Window window) {
-  x.check("x", kReal, kRead, {-1, -1, -1, -1});
-  const Index channels = x.shape[3];
-  out.check("out", kReal, kWrite, {x.shape[0], -1, -1, channels});
-  winners.check("winners", kByte, kWrite | kOptional, {out.size()});
-  require(window.taps() <= 256, "a pooling window may have at most 256 taps");
-  return {[=, passes = window.passes(false, out.shape[1], out.shape[2])] {
-    const Reals from = x.reals(), to = out.reals();
-    uint8_t* taps = winners.bytes();
-    for_pixels(*pool, window, passes, x.shape, out.shape, [=](Index input, Index output, const Hit* hits, Index count) {
-      for_vectors(channels, LAMBDA(Index c, Index n) {
-        Vec best = splat(-INFINITY);
-        Ints tap{};
-        for (Index h = 0; h < count; ++h) {
-          const Vec v = from.get(input + hits[h].pixel * channels + c, n);
-          tap = v > best ? int32_t(hits[h].tap) - Ints{} : tap;
-          best = vmax(v, best);
-        }
-        to.set(output + c, best, n);
-        if (taps) store(taps + output + c, narrow(tap), n);
-      });
-    });
-  }};
-}
-
-inline Kernel max_pool_backward(Threads pool, Tensor gradient, Tensor winners, Tensor out, Window window) {
-  gradient.check("gradient", kReal, kRead, {-1, -1, -1, -1});
-  const Index channels = gradient.shape[3];
-  out.check("out", kReal, kWrite, {gradient.shape[0], -1, -1, channels});
-  winners.check("winners", kByte, kRead, {gradient.size()});
-  return {[=, passes = window.passes(true, out.shape[1], out.shape[2])] {
-    const Reals from = gradient.reals(), to = out.reals();
-    const uint8_t* taps = winners.bytes();
-    for_pixels(*pool, window, passes, gradient.shape, out.shape,
-               [=](Index input, Index output, const Hit* hits, Index count) {
-                 for_vectors(channels, LAMBDA(Index c, Index n) {
-                   Vec sum{};
-                   for (Index h = 0; h < count; ++h) {
-                     const Index at = input + hits[h].pixel * channels + c;
-                     sum += widen(load<Bytes>(taps + at, n)) == int32_t(hits[h].tap) ? from.get(at, n) : Vec{};
-                   }
-                   to.set(output + c, sum, n);
-                 });
-               });
+  return {[=, c = Depthwise(x.shape, out.shape, window, transposed)] {
+    c.run(*pool, x.reals(), weights.floats(), epilogue.fold(*pool, out, nullptr));
   }};
 }

@@ -47,8 +47,16 @@ struct Panels {
   Index stride;  // between panels
 };
 
-template <bool kQuantised, int kRows, int kVectors>
-void tile(const float* const* rows, const Block& block, Panels right, const float* ahead, float* sums, bool resume) {
+// Stands in where finished tiles go to memory like the others, rather than to an outlet that takes them from registers.
+struct NoOutlet {
+  template <class Sums>
+  void take(const Sums&, Index) const {}
+};
+
+// Of the left operand's rows from `row`. Their sums are left in `sums`, unless there is an outlet.
+template <class Outlet, bool kQuantised, int kRows, int kVectors>
+void tile(const float* const* rows, Index row, const Block& block, Panels right, const float* ahead, float* sums,
+          bool resume, const Outlet* outlet) {
   using Sum = std::conditional_t<kQuantised, Ints, Vec>;
   Sum sum[kRows][kVectors];
   UNROLL
@@ -61,7 +69,7 @@ void tile(const float* const* rows, const Block& block, Panels right, const floa
   for (const Run& run : block) {
     const float* left[kRows];
     UNROLL
-    for (int r = 0; r < kRows; ++r) left[r] = rows[r] + run.left;
+    for (int r = 0; r < kRows; ++r) left[r] = rows[row + r] + run.left;
     const float* word = right.data + run.right * kPanel;
     for (Index k = 0; k < run.words; ++k, word += kPanel, ahead += kPanel) {
       __builtin_prefetch(ahead, 0, 2);
@@ -86,6 +94,7 @@ void tile(const float* const* rows, const Block& block, Panels right, const floa
       }
     }
   }
+  if (outlet) return outlet->take(sum, row);
   UNROLL
   for (int r = 0; r < kRows; ++r) {
     UNROLL
@@ -93,19 +102,24 @@ void tile(const float* const* rows, const Block& block, Panels right, const floa
   }
 }
 
-template <bool kQuantised, size_t... I>
+template <class Outlet, bool kQuantised, size_t... I>
 constexpr auto tile_table(std::index_sequence<I...>) {
-  return std::array{&tile<kQuantised, I / kTileVectors + 1, I % kTileVectors + 1>...};
+  return std::array{&tile<Outlet, kQuantised, I / kTileVectors + 1, I % kTileVectors + 1>...};
+}
+
+template <class Outlet = NoOutlet>
+INLINE auto tile_for(bool quantised, Index rows, Index columns) {
+  constexpr auto order = std::make_index_sequence<kTileRows * kTileVectors>{};
+  static constexpr std::array tables{tile_table<Outlet, false>(order), tile_table<Outlet, true>(order)};
+  return tables[quantised][(rows - 1) * kTileVectors + ceil_div(columns, kLanes) - 1];
 }
 
 // Multiplies `count` rows by up to kTileColumns columns, and calls `finish(first_row, rows, sums)` for each finished
 // tile, in order. `sums` is scratch for count * kTileColumns floats.
-template <class F>
+template <class F, class Outlet = NoOutlet>
 INLINE void multiply(bool quantised, const float* const* rows, Index count, const std::vector<Block>& blocks,
-                     Panels right, Index columns, float* sums, F finish) {
-  constexpr auto order = std::make_index_sequence<kTileRows * kTileVectors>{};
-  static constexpr std::array tables{tile_table<false>(order), tile_table<true>(order)};
-  const Index vectors = ceil_div(columns, kLanes), panels = ceil_div(columns, kPanel);
+                     Panels right, Index columns, float* sums, F finish, const Outlet* outlet = nullptr) {
+  const Index panels = ceil_div(columns, kPanel);
   for (size_t b = 0; b < blocks.size(); ++b) {
     // At one frame, weights come straight from memory: the first tiles each fetch one panel of the next block.
     const bool last = b + 1 == blocks.size();
@@ -114,7 +128,8 @@ INLINE void multiply(bool quantised, const float* const* rows, Index count, cons
       const Index height = std::min(kTileRows, count - row);
       float* out = blocks.size() == 1 ? sums : sums + row * kTileColumns;
       const float* ahead = t < panels ? next + t * right.stride : right.data;
-      tables[quantised][(height - 1) * kTileVectors + vectors - 1](rows + row, blocks[b], right, ahead, out, b > 0);
+      tile_for<Outlet>(quantised, height, columns)(rows, row, blocks[b], right, ahead, out, b > 0,
+                                                   last ? outlet : nullptr);
       if (last) finish(row, height, out);
     }
   }

@@ -4,9 +4,13 @@
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
 
 #include "conv.h"
 #include "depthwise.h"
+#include "glance.h"
+#include "pooling.h"
 #include "rows.h"
 #include "strided.h"
 #include "weights.h"
@@ -66,6 +70,11 @@ MODULE(MODULE_NAME, m) {
   nb::class_<Pool>(m, "Pool").def(nb::init<int>());
   nb::class_<Kernel>(m, "Kernel")
       .def("__call__", [](const Kernel& k) { k.run(); }, nb::call_guard<nb::gil_scoped_release>());
+  m.def("sequence", [](std::vector<Kernel> kernels) {
+    return Kernel{[kernels = std::move(kernels)] {
+      for (const Kernel& kernel : kernels) kernel.run();
+    }};
+  });
   nb::class_<Activation>(m, "Activation").def(nb::init<std::string, float, float>(), "name"_a, "a"_a = 0, "b"_a = 0);
   nb::class_<Storage>(m, "Storage").def(nb::init<int, double>());
   nb::class_<Window>(m, "Window").def(nb::init<Window::Pair, Window::Pair, Window::Pair, Window::Pair>());
@@ -85,6 +94,8 @@ MODULE(MODULE_NAME, m) {
   m.def("saved_bytes",
         [=](std::array<Index, 3> shape, Storage storage) { return Store::bytes(chunks(shape), storage); });
   m.def("mask_bytes", [=](std::array<Index, 3> shape) { return chunks(shape).mask_bytes(); });
+  m.def("glance", glance);
+  m.def("conv_scratch_bytes", conv_scratch_bytes);
 
 #define KERNEL(name) define(m, #name, name)
   KERNEL(activate);

@@ -57,8 +57,22 @@ def distance(a, b):
     return np.linalg.norm(a - b) / max(np.linalg.norm(b), 1e-9)
 
 
-@seeded
-@given(cases((5, 1, 1), (100, 1, 1)))
+SIZES = st.tuples(st.integers(5, 30), st.integers(5, 30))
+SEEDS, ONE = st.integers(0, 999), st.just(1)
+WIDE = st.sampled_from([(1, 32, 32), (1, 37, 70), (1, 150, 33)])
+WINOGRAD = st.builds(Case, SEEDS, SIZES, WIDE, st.just(3), ONE, ONE, st.sampled_from([0, 1, 1, 3]))
+DEPTHWISE = st.builds(
+    Case,
+    SEEDS,
+    SIZES,
+    st.sampled_from([(5, 1, 1), (100, 1, 1)]),
+    *(st.integers(1, most) for most in (7, 3, 2)),
+    st.integers(0, 3),
+)
+
+
+@settings(seeded, max_examples=100)
+@given(cases() | WINOGRAD | DEPTHWISE)
 def test_float_convolution_matches_and_both_gradients_are_its_adjoints(case):
     assert distance(case.run(case.x, case.w, None, case.y.shape, False), case.y) < 1e-5
     product, scale = (case.y * case.g).sum(), np.linalg.norm(case.y) + 1
@@ -75,6 +89,26 @@ def test_int8_follows_float_in_both_directions_at_any_scale(case, gain):
     assert distance(case.run(gain * case.x, levels, scale, case.y.shape, False) / gain, case.y) < 0.04
     exact = case.run(case.g, case.w, None, case.x.shape, True)
     assert distance(case.run(gain * case.g, levels, scale, case.x.shape, True) / gain, exact) < 0.04
+
+
+@pytest.mark.parametrize("half", [False, True])
+@pytest.mark.parametrize("curve", ["clip", "swish"])
+@pytest.mark.parametrize("channels", [(1, 7, 21), (1, 40, 35), (21, 1, 1)], ids=["direct", "winograd", "depthwise"])
+def test_a_norm_a_residual_and_an_activation_follow_in_the_same_pass(channels, curve, half):
+    case = Case(0, (11, 8), channels, 3, 1, 1, 1)
+    bias, scale, shift, mean, var = np.random.default_rng(1).uniform(0.5, 2, (5, case.y.shape[3])).astype(np.float32)
+    x, out = ((array.view(np.uint32) >> 16).astype(np.uint16) if half else array.copy() for array in (case.x, case.g))
+    epilogue = kernels.Epilogue(bias, scale, shift, mean, var, 1e-3, out, kernels.Activation(curve, 1, 6))
+    packed, window = layouts.pack(case.w, case.groups), kernels.Window(*case.geometry)
+    if packed.ndim == 2:
+        kernels.depthwise(POOL, x, packed, out, window, False, epilogue)()
+    else:
+        kernels.conv(POOL, x, packed, None, out, window, False, epilogue)()
+    sums = (case.y + bias - mean) / np.sqrt(var + 1e-3) * scale + shift + case.g
+    found = (out.astype(np.uint32) << 16).view(np.float32) if half else out
+    assert distance(found, sums.clip(1, 6) if curve == "clip" else sums / (1 + np.exp(-sums))) < (
+        0.02 if half else 1e-5
+    )
 
 
 @pytest.mark.parametrize("sign", [1, -1])

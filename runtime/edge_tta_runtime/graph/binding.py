@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from .workspace import Workspace
 
 Step = Callable[[], None]
 DROP_AFTER_BYTES = 2 << 20  # of weights read since their pages were last returned
+_LEAST_SCRATCH_BYTES = 1 << 18  # covers the kernels that work on chunks
 
 
 def _window(op: Op) -> Any:
@@ -29,12 +31,35 @@ def _activation(op: Op) -> Any:
     return kernels.Activation(*op.attrs.get("activation", ["none"]))
 
 
+def scratch_bytes(schedule: Schedule, arrays: Mapping[str, Array], frames: int, half: bool) -> int:
+    """What each thread needs beside the arena, for up to `frames` frames."""
+    most = 0
+    for op in (*schedule.forward, *schedule.backward):
+        most = max([most, *(4 * 300 * max(term.a.shape[-2:]) for term in op.terms if term.matmul)])
+        if op.kind not in ("conv", "conv_backward") or (packed := arrays[op.inputs["weights"]]).ndim == 2:
+            continue
+        backward = op.kind == "conv_backward"
+        shapes = [(frames, *op.attrs[side]) for side in (("to", "from") if backward else ("from", "to"))]
+        x_half = op.inputs["x"] in schedule.buffers and schedule.dtype(op.inputs["x"], half) == np.uint16
+        layer = _window(op), op.attrs["transposed"] != backward, len(packed), packed.dtype == np.int8
+        most = max(most, kernels.conv_scratch_bytes(*shapes, *layer, x_half))
+    return _LEAST_SCRATCH_BYTES + most
+
+
+def _joined(steps: Iterable[Step]) -> Iterator[Step]:
+    """Kernels in a row become one call, which waits for Python's lock once rather than after each layer."""
+    for is_kernel, run in itertools.groupby(steps, lambda step: isinstance(step, kernels.Kernel)):
+        yield from [kernels.sequence(list(run))] if is_kernel else run
+
+
 class Program:
     """A schedule bound to a workspace, for a fixed number of frames."""
 
     def __init__(self, schedule: Schedule, layout: Layout, space: Workspace, frames: int) -> None:
         self.schedule, self._layout, self._space, self._frames, self._pool = schedule, layout, space, frames, space.pool
         self.forward, self.backward = list(self._steps(schedule.forward)), list(self._steps(schedule.backward))
+        if schedule.serving:  # a learning pass keeps its steps, so that it can be cut short between them
+            self.forward = list(_joined(self.forward))
         self.inputs = {name: self.flat(buffer) for name, buffer in schedule.inputs.items()}
         self.outputs = {name: self.flat(buffer) for name, buffer in schedule.outputs.items()}
         self.seeds = {name: self.flat(buffer) for name, buffer in schedule.seeds.items()}

@@ -15,8 +15,8 @@ from ..errors import EdgeTTAError
 from ..info import Array, ModelInfo
 from ..native import kernels
 from . import segments
-from .binding import DROP_AFTER_BYTES, Program, Step
-from .ir import Graph, Op
+from .binding import DROP_AFTER_BYTES, Program, Step, scratch_bytes
+from .ir import Graph
 from .schedule import Layout, Schedule
 from .workspace import HUGE_PAGE, Workspace, mapped_names
 
@@ -75,29 +75,17 @@ class GraphModel:
         }
         libraries = ops * _BYTES_PER_OP + bool(models) * segments.LIBRARY_BYTES + len(models) * segments.SESSION_BYTES
         outputs = 4 * plan.batch * sum(math.prod(self.info.outputs[name]) for name in plan.outputs)
-        working = arenas - saved + spaces * outputs + min(spaces, 2) * threads * max(map(_scratch_bytes, serve))
+        scratch = {
+            kind: scratch_bytes(self.schedule(plan, kind), self.arrays, layout.frames, layout.half)
+            for kind, layout in layouts.items()
+        }
+        pools = scratch.pop("serve") + max(scratch.values(), default=0)
+        working = arenas - saved + spaces * outputs + threads * pools
         working += plan.recordings * plan.batch * self.info.frame_bytes if plan.replay else 0
         return {"libraries": libraries, "weights": weights, "working": working, "saved": saved}
 
     def open(self, plan: Plan, threads: int) -> GraphEngine:
         return GraphEngine(self, plan, threads)
-
-
-def _scratch_bytes(op: Op) -> int:
-    """An upper bound on a thread's scratch: above all, a convolution's staged band of about 400 output pixels."""
-    least = 1 << 18
-    if op.kind != "conv":
-        return least + max((4 * 300 * max(term.a.shape[-2:]) for term in op.terms if term.matmul), default=0)
-    (_, width, inputs), (rows, columns, outputs) = op.attrs["from"], op.attrs["to"]
-    reach = [(size - 1) * step for size, step in zip(op.attrs["kernel"], op.attrs["dilation"], strict=True)]
-    band = min(rows, -(-400 // columns)) * max(1, 200 // (rows * columns))
-    if op.attrs["groups"] == inputs == outputs:
-        return least
-    frames = -(-band // rows)
-    stride = op.attrs["stride"][0] if reach[0] else 1
-    forward = (band * stride + frames * reach[0]) * (min(width, columns * stride) + reach[1]) * inputs
-    backward = (band + frames * reach[0]) * (columns + reach[1]) * outputs
-    return least + max(forward, backward) * (1 if "weight_scale" in op.inputs else 4)
 
 
 class GraphEngine:

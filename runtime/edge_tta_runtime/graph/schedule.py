@@ -41,6 +41,7 @@ class Layout:
     depths: Mapping[str, int]  # of saved activations, back from its end
     saved_bytes: Mapping[str, int]
     storage: Mapping[str, Storage]
+    frames: int
     half: bool
     peak_bytes: int
 
@@ -124,12 +125,12 @@ class Schedule:
         }
         sizes = {name: _saved_bytes(saved, frames, chosen[name]) for name, saved in self.saved.items()}
         depths, reach = arena.stack(sizes, self._lives, len(self._steps))
-        return Layout(offsets, depths, sizes, chosen, half, int((heights + reach).max()))
+        return Layout(offsets, depths, sizes, chosen, frames, half, int((heights + reach).max()))
 
     def resized(self, layout: Layout, frames: int) -> Layout:
         """The same places, holding fewer frames."""
         sizes = {name: _saved_bytes(saved, frames, layout.storage[name]) for name, saved in self.saved.items()}
-        return replace(layout, saved_bytes=sizes)
+        return replace(layout, saved_bytes=sizes, frames=frames)
 
     def bytes_by_layer(self, layout: Layout) -> dict[str, int]:
         """What no layer saved itself (attention, pooling, lone activations) is counted with the layer before it."""
