@@ -49,7 +49,8 @@ def scratch_bytes(schedule: Schedule, arrays: Mapping[str, Array], frames: int, 
 def _joined(steps: Iterable[Step]) -> Iterator[Step]:
     """Kernels in a row become one call, which waits for Python's lock once rather than after each layer."""
     for is_kernel, run in itertools.groupby(steps, lambda step: isinstance(step, kernels.Kernel)):
-        yield from [kernels.sequence(list(run))] if is_kernel else run
+        together = list(run)
+        yield from [kernels.sequence(together)] if is_kernel else together
 
 
 class Program:
