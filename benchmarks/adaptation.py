@@ -4,13 +4,15 @@
 
 The streams are those of `edge-tta eval`, fed one frame at a time, with two savings. Shifted images and the frozen
 model's logits are kept in CACHE. And all frames of a shot are answered from the shot's image, once for each set of
-weights that is asked for, where `eval` would run every frame. The method still sees, and learns from, every frame.
+weights that is asked for, where `eval` would run every frame. The method still sees, and learns from, every frame,
+with new noise in each. Of the frames that it restores, one in eight is run, and stands for the next seven.
 """
 
 import argparse
 import functools
 import json
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -63,6 +65,16 @@ def shifted_sets(table, cache, info):
     return Published(str(table), tuple(shifts.SHIFTS), functools.cache(shifted))
 
 
+class Flickering(Stream):
+    """Cached images, but for the shifts that are new in every frame of a shot."""
+
+    def _frames(self, data, condition, shot, seed, first):
+        if shot.frames == 1 or condition.shift == CLEAN or not shifts.SHIFTS[condition.shift].flickers:
+            return super()._frames(data, condition, shot, seed, first)
+        clean = self.data.shifted(CLEAN, 0)
+        return Stream._frames(replace(self, data=clean, conditions=()), clean, condition, shot, seed, first)
+
+
 class Thrifty:
     """A model, and then its engine, that answers a shot once and counts the passes that a real run would make."""
 
@@ -70,7 +82,7 @@ class Thrifty:
         self._inner, self._cache, self._name = Bundle(path), cache, path.stem
         self.cost = self._inner.cost
         self._frozen, self._memo = {}, (None, None, None, None)
-        self.frame, self.passes = None, 0.0
+        self.frame, self.frames, self.passes = None, 0, 0.0
 
     def __getattr__(self, name):
         return getattr(self._inner, name)
@@ -97,11 +109,19 @@ class Thrifty:
 
     def predict(self, inputs, values, statistics):
         self.passes += 1
-        if values is self.source_values and statistics is self.source_statistics:
+        restored = not all(
+            np.array_equal(inputs[name][0, ::16], seen[::16]) for name, seen in self.frame.inputs.items()
+        )
+        if not restored and values is self.source_values and statistics is self.source_statistics:
             return {"logits": self.frozen(self.frame)}
-        shot = self.frame.data.name, self.frame.item
+        shot = self.frame.data.name, self.frame.item, restored and 1 + self.frames // 8
         if shot != self._memo[0] or values is not self._memo[1] or statistics is not self._memo[2]:
-            self._memo = shot, values, statistics, self._run(self.frame, values, statistics)
+            logits = (
+                self._inner.predict(inputs, values, statistics)["logits"]
+                if restored
+                else self._run(self.frame, values, statistics)
+            )
+            self._memo = shot, values, statistics, logits
         return {"logits": self._memo[3]}
 
     def forward(self, inputs, *arguments, record=True, **keywords):
@@ -115,7 +135,7 @@ def run(path, cache, stream, method, options):
     tallies = [[{} for _ in stream.conditions] for _ in range(2)]
     with Adapter(model, method, threads=1, **options) as adapter:
         for frames in zip(*[iter(stream)] * batch, strict=False):
-            model.frame = frames[0]
+            model.frame, model.frames = frames[0], model.frames + 1
             inputs = {name: np.stack([frame.inputs[name] for frame in frames]) for name in frames[0].inputs}
             for frame, answer in zip(frames, adapter(inputs).class_id, strict=True):
                 for side, given in zip(tallies, (answer, model.frozen(frame).argmax()), strict=True):
@@ -152,7 +172,7 @@ def main():
             frames, laps = given.frames or lengths[accepting][0], given.laps or lengths[accepting][1]
             seed = int(accepting) if given.seed is None else given.seed
             start = time.process_time()
-            stream = Stream(data, conditions, order, frames, laps, seed, classes=classes)
+            stream = Flickering(data, conditions, order, frames, laps, seed, classes=classes)
             result = run(path, given.cache, stream, given.method, dict(text.split("=") for text in given.set))
             low, high = result["gain_interval"]
             print(

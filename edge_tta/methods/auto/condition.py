@@ -19,7 +19,8 @@ from .scenes import Scenes
 
 _RECENT = 64
 _CHOOSY_SCENES = 48  # until then, every scene is needed for the statistics
-_KEPT_SHARE = 0.5
+_KEPT_SHARE = 0.7
+_WITHIN_A_TAKE = 0.125
 
 
 class Condition:
@@ -29,6 +30,8 @@ class Condition:
         self.waiting: dict[int, Batch] = {}  # the newest frame of each admitted scene, oldest scene first
         self.age = 0  # frames
         self.admitted = 0  # scenes
+        self.variety = 0.0  # how many unrelated scenes those are worth
+        self.take = -1
         self.measured = 0  # how many were waiting at the last pass
         self.stale = False  # a frame has been admitted since
         self.frozen_doubt, self.doubts = 0.0, 0
@@ -39,7 +42,7 @@ class Condition:
         self.doubts = min(self.doubts + 1, _RECENT)
         self.frozen_doubt += (doubt - self.frozen_doubt) / self.doubts
 
-    def selects(self, given: Answer, classes: int) -> bool:
+    def selects(self, given: Answer, classes: int, take: int) -> bool:
         """Whether a new scene is among the surer answers, and of a class that has not had more than its turn."""
         self._confidences.append(given.log_confidence)
         if self.admitted >= _CHOOSY_SCENES:
@@ -48,6 +51,10 @@ class Condition:
                 return False
         if classes and self._classes.count(given.class_id) >= max(4, 1.5 * (_RECENT // 2) / classes):
             return False
+        # Movement makes new scenes of one subject. Within a take, only an answer that is new hints at a new subject.
+        is_novel = given.class_id not in list(self._classes)[-max(1, classes // 2) :]
+        self.variety += 1 if take != self.take or not classes else _WITHIN_A_TAKE * is_novel
+        self.admitted, self.take = self.admitted + 1, take
         self._classes.append(given.class_id)
         return True
 
@@ -80,6 +87,7 @@ class Condition:
             "figures": np.array(figures, float),
             "profile": np.array([profile.mean, profile.var, np.full_like(profile.mean, profile.scenes)]),
             "trials": self.trials.as_array(),
+            "sameness": np.array([self.admitted - self.variety]),
         }
         if learnt.contrast:
             state["contrast"] = np.append(learnt.contrast.mean, np.float32(learnt.contrast.log_gain))
@@ -96,6 +104,7 @@ class Condition:
             raise ValueError("it holds numbers that are out of range")
         frames, divergence, admitted, scenes, self.frozen_doubt, doubts, age = state["figures"].tolist()
         self.admitted, self.scenes.count, self.doubts, self.age = map(int, (admitted, scenes, doubts, age))
+        self.variety = self.admitted - float(np.clip(state["sameness"].item(), 0, max(self.admitted - 1, 0)))
         self.profile.mean, self.profile.var, counts = state["profile"].reshape(3, len(self.profile.mean))
         self.profile.scenes = int(counts[0])
         self.trials.resume(state["trials"])

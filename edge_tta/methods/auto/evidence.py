@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 
 EPSILON = 1e-5
 _SCENE_DIVERGENCE = 0.27  # what the content of one clean scene may add to the divergence
-_CLEAN_DIVERGENCE = 0.03  # of many clean scenes from the statistics of training; half as much from calibrated ones
+_FAINT_DIVERGENCE = 0.08  # an excess of less is a weak sign, however many scenes show it
+_CLEAN_DIVERGENCE = 0.04  # of many clean scenes from the statistics of training; half as much from calibrated ones
 _CLEAN_DOUBT = 0.24  # one less the mean confidence; all that a model without batch norm shows of a shift
 _MOST_BENEFIT = 0.5  # of the doubt that a clear shift earns the adapted model, in log confidence
 _TRIALS = 128
@@ -57,7 +58,7 @@ class Reference:
         self._statistics, self._divergence, self.doubt = engine.source_statistics, _CLEAN_DIVERGENCE, _CLEAN_DOUBT
         self._scene_divergence = _SCENE_DIVERGENCE
         if info.is_segmentation:  # its scenes are more alike, and there are no trials by scene to catch a false opening
-            self._divergence, self._scene_divergence = 2 * _CLEAN_DIVERGENCE, _SCENE_DIVERGENCE / 2
+            self._divergence, self._scene_divergence = 1.5 * _CLEAN_DIVERGENCE, _SCENE_DIVERGENCE / 2
         self.has_statistics = bool(widths)
         if "auto/frames" in prepared:
             frames = float(prepared["auto/frames"].item())
@@ -86,11 +87,11 @@ class Reference:
             > 1.6 * min(divergence, earlier) + self._divergence / 2 + self._scene_divergence / frames
         )
 
-    def benefit(self, divergence: float, frozen_doubt: float, scenes: float) -> float:
+    def benefit(self, divergence: float, frozen_doubt: float, scenes: float, usual: float) -> float:
         """The head start, in log confidence, that the adapted model gets in a trial. Under zero on clean input."""
         if self.has_statistics:
-            clean = self._divergence + self._scene_divergence / max(scenes, 1)
-            signs = math.tanh(1.5 * (divergence - clean) / clean)
+            clean = max(self._divergence + self._scene_divergence / max(scenes, 1), usual)
+            signs = math.tanh(1.5 * (divergence - clean) / (clean + _FAINT_DIVERGENCE))
             # Warping leaves the early statistics as they were, and shows only as doubt about scene after scene.
             excess_doubt = frozen_doubt - 2 * self.doubt - 0.3 / math.sqrt(max(scenes, 1))
             return _MOST_BENEFIT * max(signs, min(4 * excess_doubt, 0.5) if scenes >= _ANSWERS else -1)

@@ -9,6 +9,7 @@ import numpy as np
 
 from edge_tta_runtime.engine import Batch
 from edge_tta_runtime.info import Array
+from edge_tta_runtime.native import kernels
 
 _CELLS = 16  # along each side of the layout
 _ROWS = 48
@@ -25,50 +26,30 @@ class Glance(NamedTuple):
     layout: Array  # a thumbnail, scaled so that its dot product with another view of the scene is about 1
     signature: Array  # logarithms of contrast, detail, three slopes of the spectrum, blockiness, brightness, colour
     fault: str  # "blank" or "garbled", or empty for a picture
-
-
-def _mean(array: Array) -> float:
-    return float(array.sum()) / array.size
-
-
-def _sample(frame: Array) -> tuple[Array, Array]:
-    """Some rows of one channel, as wide as a whole number of cells, and the mean of each channel."""
-    if frame.dtype != np.uint8:
-        plane = frame.reshape(-1, frame.shape[-1]) if frame.ndim > 1 else frame[None]
-        frame = np.abs(plane[..., None]) * _TENSOR_GAIN
-    height, width, channels = frame.shape
-    count = min(_ROWS, max(1, height // _CELLS) * _CELLS)
-    rows = frame[(2 * np.arange(count) + 1) * height // (2 * count)]
-    if width < 2 * _CELLS:
-        rows, width = rows[:, np.arange(2 * _CELLS) * width // (2 * _CELLS)], 2 * _CELLS
-    colour = rows[::4, :: width // _CELLS].sum(axis=(0, 1), dtype=np.float32) / (count // 4 * _CELLS)
-    return rows[:, : width // _CELLS * _CELLS, channels // 2].astype(np.float32), colour
+    rows: Array  # the values that were looked at
 
 
 def _glance(frame: Array) -> Glance:
-    rows, colour = _sample(frame)
-    # The rows are taken end to end: that is several times faster, and their seams are too few to matter.
-    line = rows.ravel()
-    steps = np.abs(line[1:] - line[:-1])
-    bands = [_mean(np.minimum(steps[1:], steps[:-1])), _mean(steps)]
-    for octave in range(1, 5):
-        line = line[::2] + line[1::2]
-        if octave % 2 == 0:
-            bands.append(_mean(np.abs(line[1:] - line[:-1])) / 2**octave)
-    area = rows.size // _CELLS**2
-    layout = np.einsum("abcd->ac", rows.reshape(_CELLS, len(rows) // _CELLS, _CELLS, -1)).ravel() / area
-    layout -= _mean(layout)
-    energy = _mean(layout * layout)
+    is_image = frame.dtype == np.uint8
+    if not is_image:
+        plane = frame.reshape(-1, frame.shape[-1]) if frame.ndim > 1 else frame[None]
+        frame = np.abs(plane[..., None]) * _TENSOR_GAIN
+    height, width, _ = frame.shape
+    rows = np.empty((min(_ROWS, max(1, height // _CELLS) * _CELLS), max(2, width // _CELLS) * _CELLS), np.float32)
+    layout = np.empty(_CELLS**2, np.float32)
+    bands, colour = kernels.glance(frame, rows, layout.reshape(_CELLS, _CELLS))
+    layout -= layout.sum() / layout.size
+    energy, area = float(layout @ layout) / layout.size, rows.size // layout.size
     # What sensor noise adds to the layout's energy: left in, it would make every noisy frame look like a new scene.
     noise = math.pi / 4 * bands[1] ** 2 / area
     smaller, fine, middle, coarse, contrast = (math.log(band + _FLOOR) for band in (*bands, math.sqrt(energy)))
-    light = np.log(colour + _DARK).tolist()
+    light = [math.log(level + _DARK) for level in colour]
     slopes = (coarse - contrast, middle - coarse, fine - middle)
     blockiness = min(max(smaller - fine, -1.2), -0.3)  # low where steps have flat runs between them
     signature = [contrast, middle, *slopes, blockiness, sum(light) / len(light), light[0] - light[-1]]
-    fault = "blank" if energy < _BLANK**2 else "garbled" if energy < 1.3 * noise and frame.dtype == np.uint8 else ""
+    fault = "blank" if energy < _BLANK**2 else "garbled" if energy < 1.3 * noise and is_image else ""
     layout /= math.sqrt(layout.size * max(energy - noise, energy / 4, 1e-9))
-    return Glance(layout, np.array(signature), fault)
+    return Glance(layout, np.array(signature), fault, rows)
 
 
 def glance(frame: Batch) -> Glance:
@@ -76,5 +57,5 @@ def glance(frame: Batch) -> Glance:
     parts = [_glance(array[0]) for array in frame.values()]
     if len(parts) == 1:
         return parts[0]
-    layouts, signatures, faults = zip(*parts, strict=True)
-    return Glance(np.concatenate(layouts) / math.sqrt(len(parts)), np.concatenate(signatures), max(faults))
+    layouts, signatures, faults, rows = zip(*parts, strict=True)
+    return Glance(np.concatenate(layouts) / math.sqrt(len(parts)), np.concatenate(signatures), max(faults), rows[0])

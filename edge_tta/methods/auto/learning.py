@@ -21,6 +21,8 @@ _BROAD = 128  # scenes, from which a stream is taken to cover the classes
 _PIXEL_SCENES = 8  # a mask holds many classes, so its frame counts for this many scenes
 _CONTENT_GAIN = 0.5  # the variance of `Contrast.log_gain` between clean scenes
 _DECAYS = (0.5, 0.95)  # of Adam's moments: short, since a condition may last only a few dozen steps
+_EARLY_STEPS, _LATE_STEPS = 12, 200  # between which steps shrink, so that their noise averages out
+_SOFTENING = 1.4  # of the logits in the loss, so that answers that are already sure still have something to teach
 _INHERITED = 0.75
 _PULL = 0.005  # towards the source values, for each 16 frames
 
@@ -86,8 +88,10 @@ class Teacher:
         self._rates, places = np.ones_like(engine.source_values), spans(trainable)
         scales = {p.layer: np.abs(engine.source_values[places[p.name]]).mean() for p in trainable if p.kind == "scale"}
         lr *= 1 if reference.has_statistics else 0.5
-        for parameter in trainable:
-            self._rates[places[parameter.name]] = lr * scales.get(parameter.layer, 1.0)
+        # A shift is undone in the early layers. What the late ones learn is mostly the classes that have just passed.
+        for index, parameter in enumerate(trainable):
+            earliness = 2 * (1 - index / len(trainable))
+            self._rates[places[parameter.name]] = lr * earliness * scales.get(parameter.layer, 1.0)
 
     def untaught(self) -> Learnt:
         return Learnt(self._engine.source_values, self._engine.source_statistics, self._engine.source_statistics)
@@ -104,7 +108,7 @@ class Teacher:
         values = self._engine.source_values
         return replace(learnt, values=values, moments=None, boldness=learnt.boldness / 2, settled_frames=0)
 
-    def _shares(self, scenes: int) -> Array:
+    def _shares(self, scenes: float) -> Array:
         """The batch's share of each layer's statistics. Deep layers respond to content, so they wait for variety."""
         scenes *= _PIXEL_SCENES if self._engine.info.is_segmentation else 1
         deepest, sample = 0.5 * min(1, scenes / _BROAD), min(scenes, _MEMORY)
@@ -119,7 +123,7 @@ class Teacher:
             min(0.0, float(ratios[len(ratios) * 3 // 4])) if len(ratios) else 0.0, measured.mean[first].copy()
         )
 
-    def _prior(self, contrast: Contrast | None, scenes: int) -> Statistics:
+    def _prior(self, contrast: Contrast | None, scenes: float) -> Statistics:
         """The source statistics, with the first layer's moved to undo whatever loss of contrast content cannot explain.
 
         A blend that is mostly source hardly undoes such a loss, however plain it is from a single frame.
@@ -133,7 +137,7 @@ class Teacher:
         var[first] *= gain
         return Statistics(mean, var)
 
-    def learn(self, learnt: Learnt, frames: Batch, scenes: int, step: bool) -> Learnt | None:
+    def learn(self, learnt: Learnt, frames: Batch, scenes: float, step: bool) -> Learnt | None:
         """None if the pass was not finite."""
         size, shares = count(frames), self._shares(scenes)
         recording = self._engine.forward(
@@ -160,7 +164,7 @@ class Teacher:
     def _stepped(self, learnt: Learnt, recording: Recording) -> Learnt | None:
         """One step of Adam, whose size does not depend on the scale of a model's logits."""
         first, second, drift, steps = learnt.moments or (0.0, 0.0, 0.0, 0)
-        slope = sharpening_gradient(recording.outputs["logits"])
+        slope = sharpening_gradient(recording.outputs["logits"] / _SOFTENING)
         if not self._reference.has_statistics:
             # Batch norm cancels a push that all frames share. Left in, it ends with one class for everything.
             drift = 0.8 * drift + 0.2 * slope.mean(axis=(0, *range(2, slope.ndim)), keepdims=True)
@@ -172,6 +176,7 @@ class Teacher:
         second = _DECAYS[1] * second + (1 - _DECAYS[1]) * gradient * gradient
         steps += 1
         change = first / (np.sqrt(second / (1 - _DECAYS[1] ** steps)) + 1e-10) * self._rates
-        change *= -learnt.boldness * math.sqrt(size / 16) / (1 - _DECAYS[0] ** steps)
+        youth = 3 * _EARLY_STEPS / (_EARLY_STEPS + min(steps, _LATE_STEPS))
+        change *= -learnt.boldness * math.sqrt(youth * size / 16) / (1 - _DECAYS[0] ** steps)
         change += _PULL * size / 16 * (self._engine.source_values - learnt.values)
         return replace(learnt, values=learnt.values + change, moments=(first, second, drift, steps))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from ..base import Context, Method
 from ..batches import count, take
 from ..options import option
 from . import pace
+from .camera import BYTES_PER_VALUE, Restorer
 from .condition import Condition, joined
 from .evidence import Answer, Reference, Trials, answer, doubt
 from .faults import Faults
@@ -26,6 +27,7 @@ from .scenes import View, Watcher
 from .tracker import REMEMBERED, Tracker
 
 _STEP_SCENES = 32  # with fewer, a gradient step learns their content
+_PLAIN_SHIFT = 0.25  # a benefit from which steps are taken even while the adapted model loses
 _LOOKAHEAD = 8  # frames of a batch that are answered together
 _LAYOUT_BYTES = 1 << 16  # of the scenes that a condition knows, for each input
 
@@ -37,11 +39,13 @@ class Auto(Method):
     class Options:
         batch_size: int | None = option(None, at_least=1, at_most=256)
         lr: float = option(4e-3, at_least=0, at_most=1)  # as a share of each layer's mean scale value
+        restore: bool = True  # a fixed camera's frames, from its earlier ones
 
     @classmethod
     def needs(cls, info: ModelInfo, options: Any) -> Needs:
         # Without batch norm the frames of a batch do not depend on each other, and a mask is a batch of pixels.
         batch = options.batch_size or (16 if info.batch_norms and not info.is_segmentation else 4)
+        restoring = BYTES_PER_VALUE * info.frame_bytes if options.restore and Restorer.suits(info) else 0
         return Needs(
             "gradients" if options.lr else "statistics",
             batch,
@@ -52,7 +56,7 @@ class Auto(Method):
             value_copies=8 + REMEMBERED,
             held_batches=4,
             bytes_per_frame=7 * 4 * math.prod(info.outputs["logits"]),
-            extra_bytes=(1 + REMEMBERED) * len(info.inputs) * _LAYOUT_BYTES,
+            extra_bytes=(1 + REMEMBERED) * len(info.inputs) * _LAYOUT_BYTES + restoring,
             prepared="auto/",
         )
 
@@ -64,6 +68,7 @@ class Auto(Method):
         self._tracker = Tracker(spread, self._teacher.untaught(), self._changed)
         self._watcher, self._faults = Watcher(spread), Faults(context.event)
         self._gate, self._pace = Gate(self._reference, engine.info.is_segmentation, context.event), pace.Pace()
+        self._restorer = Restorer(engine.info) if options.restore and Restorer.suits(engine.info) else None
         self._adapted = False  # whether the adapted model is answering
         self._adapted_share = 0.0  # of recent frames
         self._tried: Learnt | None = None  # what the last trial of this scene was of
@@ -78,6 +83,11 @@ class Auto(Method):
     def _answer(self, frames: _Frames, index: int) -> Array:
         frame, tracker = frames.one(index), self._tracker
         seen = glance(frame)
+        if self._restorer:
+            ((name, (image,)),) = frame.items()
+            if (restored := self._restorer(image, seen)) is not image:
+                frame = {name: restored[None]}
+                frames, index, seen = _Frames(self.engine, frame), 0, glance(frame)
         learnable = self._faults.passes(seen) or tracker.wants_a_look
         if seen.fault:
             return frames.logits(index, self.values, self.statistics)
@@ -85,7 +95,7 @@ class Auto(Method):
         belongs = view.look and learnable and tracker.follow(seen.signature, view)
         condition = tracker.current
         learnt = condition.learnt
-        self._gate.review(condition)
+        self._gate.review(condition, self._watcher.home.nearness)
         self._pace.earn(view, self._gate.is_open or self._gate.benefit > 0)
         condition.age += 1
         self._since_pass += 1
@@ -106,6 +116,8 @@ class Auto(Method):
 
         if view.look and learnt.values is not self.engine.source_values and condition.trials.collapsed:
             self._recover(condition)
+        elif view.look and self._has_inherited_harm(condition):
+            condition.learnt, condition.trials = replace(condition.learnt, values=self.engine.source_values), Trials()
         if belongs:
             self._admit(frame, seen, view, answer(logits))
         if tracker.current.stale:
@@ -150,6 +162,15 @@ class Auto(Method):
         self._serve(wins and math.isfinite(adapted.log_confidence), learnt)
         return both[self._adapted]
 
+    def _has_inherited_harm(self, condition: Condition) -> bool:
+        """Whether values from the last condition are all that this one has, and lose their trials under a shift."""
+        is_inherited = (
+            self._reference.has_statistics
+            and condition.variety < _STEP_SCENES
+            and condition.learnt.values is not self.engine.source_values
+        )
+        return is_inherited and condition.trials.count >= 4 and self._gate.benefit > 0 and not self._gate.is_open
+
     def _recover(self, condition: Condition) -> None:
         self.context.event("recovery", "the adapted model had collapsed; its gradient steps were undone")
         condition.learnt, condition.trials = self._teacher.unstepped(condition.learnt), Trials()
@@ -160,6 +181,8 @@ class Auto(Method):
     def _admit(self, frame: Batch, seen: Glance, view: View, given: Answer) -> None:
         condition, info, plan = self._tracker.current, self.engine.info, self.engine.plan
         scene, is_new = condition.scenes.number(seen.layout, info.is_segmentation and view.fresh)
+        if not is_new:
+            condition.take = view.take
         if view.fresh or not condition.profile.scenes:
             condition.profile.add(seen.signature)
         if is_new and self._adapted and not info.is_segmentation:
@@ -168,10 +191,9 @@ class Auto(Method):
             self._pace.wake()
             condition.trials = Trials()
         classes = 0 if info.is_segmentation else info.classes
-        if plan.level == "frozen" or (is_new and not condition.selects(given, classes)):
+        if plan.level == "frozen" or (is_new and not condition.selects(given, classes, view.take)):
             return
         if is_new or view.fresh or scene in condition.waiting:
-            condition.admitted += is_new
             condition.admit(scene, frame, plan.batch)
 
     def _learn(self, condition: Condition) -> None:
@@ -179,7 +201,9 @@ class Auto(Method):
         full = size == plan.batch
         step = full and plan.level == "gradients"
         if self._reference.has_statistics:
-            step = step and self._gate.is_open and condition.admitted >= _STEP_SCENES
+            step = (
+                step and (self._gate.is_open or self._gate.benefit > _PLAIN_SHIFT) and condition.variety >= _STEP_SCENES
+            )
             doubled = size >= 2 * condition.measured and size >= condition.learnt.settled_frames / 2
             if not (full or doubled or self._since_pass >= (8 if size == 1 else 32) * size):
                 return
@@ -189,7 +213,10 @@ class Auto(Method):
         if not self._pace.affords(cost):
             return
         # A part of a batch stands for no more scenes than it holds, however many came before it.
-        frames, scenes = list(condition.waiting.values()), max(condition.admitted, size) if full else size
+        frames, scenes = (
+            list(condition.waiting.values()),
+            max(1, condition.variety if full else min(condition.variety, size)),
+        )
 
         def job() -> None:
             learnt = self._teacher.learn(condition.learnt, joined(frames), scenes, step)
@@ -204,12 +231,19 @@ class Auto(Method):
 
     def state(self) -> dict[str, Array]:
         condition = self._tracker.current.state(self.engine.source_values)
-        return super().state() | condition | {"verdicts": np.array([self._gate.is_open, self._adapted])}
+        state = super().state() | condition | {"verdicts": np.array([self._gate.is_open, self._adapted])}
+        if self._gate.opening is not None:
+            state["home"] = np.array([self._gate.opening, self._watcher.home.nearness])
+        return state | (self._restorer.state() if self._restorer else {})
 
     def restore(self, state: Mapping[str, Array]) -> None:
         condition = self._tracker.new_condition()
         condition.restore(state, self.engine.info, self.engine.plan.batch)
         self._gate.is_open, adapted = state["verdicts"].tolist()
+        if condition.learnt.frames:  # else the view to come is the first
+            self._gate.opening, self._watcher.home.nearness = np.clip(state.get("home", [0.0, 0.0]), 0, 1).tolist()
+        if self._restorer:
+            self._restorer.restore(state)
         self._tracker.current = condition
         self._serve(adapted, condition.learnt)
 
