@@ -2,8 +2,8 @@
 
     python benchmarks/real_clips.py CACHE --clips CLIP... --bundles MODEL.etta...
 
-Each clip and shift gets a new adapter. The first fifth of the frames is clean, the shift comes on over the next two, and
-then it stays. A short clip plays forwards and backwards. Shifted frames and frozen answers are kept in CACHE.
+Each clip and shift gets a new adapter. The first fifth of the frames is clean, the shift comes on over the next two,
+and then it stays. A short clip plays forwards and backwards. Shifted frames and frozen answers are kept in CACHE.
 """
 
 import argparse

@@ -89,6 +89,14 @@ def test_a_fixed_camera_gains_from_its_one_scene_without_a_gradient_step(auto, f
     assert auto.report()["updates"] == 0
 
 
+def test_a_subject_that_moves_before_a_camera_gets_the_frozen_answers(auto, frozen):
+    """Each step makes a new scene, and all of them share one unusual look. That is content, not a shift."""
+    strip = shifts.apply("contrast", np.concatenate(CLEAN[LABELS == 1][:24], axis=1), 0.3)
+    footage = np.array([strip[:, left : left + stripes.SIZE] for left in range(0, 700, 2)])
+    np.testing.assert_allclose(logits(auto, footage), logits(frozen, footage), atol=1e-4)
+    assert auto.report()["updates"] == 0
+
+
 def test_a_looped_clip_does_not_drift(auto):
     clip, labels = held(FAINT[:8], 10), np.repeat(LABELS[:8], 10)
     laps = [accuracy(auto, clip, labels) for _ in range(25)]

@@ -68,7 +68,7 @@ class Auto(Method):
         self._tracker = Tracker(spread, self._teacher.untaught(), self._changed)
         self._watcher, self._faults = Watcher(spread), Faults(context.event)
         self._gate, self._pace = Gate(self._reference, engine.info.is_segmentation, context.event), pace.Pace()
-        self._restorer = Restorer(engine.info) if options.restore and Restorer.suits(engine.info) else None
+        self._restorer = Restorer(engine.info.inputs[0]) if options.restore and Restorer.suits(engine.info) else None
         self._adapted = False  # whether the adapted model is answering
         self._adapted_share = 0.0  # of recent frames
         self._tried: Learnt | None = None  # what the last trial of this scene was of

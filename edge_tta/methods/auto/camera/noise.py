@@ -9,17 +9,18 @@ from edge_tta_runtime.info import Array
 from .patches import SIDE, around, patch_means, quantile
 
 _LONGEST = 32  # frames that an average stands for
-_STRETCHES = 64  # each with its own estimate of the noise, so that what moves can be outvoted
+_STRETCHES = 128  # each with its own estimate of the noise, so that what moves can be outvoted
 
 
 def flicker(first: Array, second: Array, third: Array) -> float:
     """The variance of the noise in the same pixels of three frames in a row.
 
-    Noise is new in each, so a step up tends to be followed by a step down. Movement keeps its direction for a while.
+    Noise is new in each, so a step up tends to be followed by a step down, where movement keeps its direction. It is
+    new in each pixel too, which tells it from a picture that changes much between frames.
     """
-    reversals = ((second - first) * (second - third)).ravel()
-    stretches = reversals[: len(reversals) // _STRETCHES * _STRETCHES].reshape(_STRETCHES, -1)
-    return max(quantile(stretches.sum(axis=1), 0.25) / stretches.shape[1], 0.0)
+    rise, fall = (change[1:] - change[:-1] for change in ((second - first).ravel(), (second - third).ravel()))
+    stretches = (rise * fall)[: len(rise) // _STRETCHES * _STRETCHES].reshape(_STRETCHES, -1)
+    return max(quantile(stretches.sum(axis=1), 0.25) / (2 * stretches.shape[1]), 0.0)
 
 
 class Average:

@@ -6,7 +6,9 @@ import math
 from collections import deque
 from collections.abc import Mapping
 
-from edge_tta_runtime.info import Array, ModelInfo
+import numpy as np
+
+from edge_tta_runtime.info import Array, Input, ModelInfo
 
 from ..glance import Glance
 from ..scenes import LONG_TAKE, is_leap
@@ -19,7 +21,7 @@ BYTES_PER_VALUE = 22  # of a frame: the average and its change, the veil and the
 _CLEAR_VIEW = "frames.clear_view"  # a small picture, and so saved only where frames are
 _LEAST_SIDE = 64  # pixels
 _SETTLING = 8  # frames that are averaged before the result is used
-_LEAST_NOISE, _SHARE_OF_CONTRAST = 2.0, 0.15  # the first in grey levels
+_LEAST_NOISE, _SHARE_OF_CONTRAST = 2.0, 0.12  # standard deviations; the first is in grey levels
 _NOISE_EVERY, _VEIL_EVERY = 4, 8  # frames
 
 
@@ -28,8 +30,8 @@ class Restorer:
     def suits(info: ModelInfo) -> bool:
         return len(info.inputs) == 1 and info.inputs[0].kind == "image" and min(info.inputs[0].shape[:2]) >= _LEAST_SIDE
 
-    def __init__(self, info: ModelInfo) -> None:
-        height, width, channels = info.inputs[0].shape
+    def __init__(self, spec: Input) -> None:
+        height, width, channels = spec.shape
         self._patches = channels, height // SIDE, width // SIDE
         self._veil = Veil()
         self._recent: deque[Glance] = deque(maxlen=3)
