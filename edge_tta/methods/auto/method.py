@@ -68,7 +68,8 @@ class Auto(Method):
         self._tracker = Tracker(spread, self._teacher.untaught(), self._changed)
         self._watcher, self._faults = Watcher(spread), Faults(context.event)
         self._gate, self._pace = Gate(self._reference, engine.info.is_segmentation, context.event), pace.Pace()
-        self._restorer = Restorer(engine.info.inputs[0]) if options.restore and Restorer.suits(engine.info) else None
+        restores = options.restore and Restorer.suits(engine.info) and engine.plan.level != "frozen"
+        self._restorer = Restorer(engine.info.inputs[0]) if restores else None
         self._adapted = False  # whether the adapted model is answering
         self._adapted_share = 0.0  # of recent frames
         self._tried: Learnt | None = None  # what the last trial of this scene was of
@@ -82,13 +83,13 @@ class Auto(Method):
 
     def _answer(self, frames: _Frames, index: int) -> Array:
         frame, tracker = frames.one(index), self._tracker
-        seen = glance(frame)
+        seen = given = glance(frame)
         if self._restorer:
             ((name, (image,)),) = frame.items()
             if (restored := self._restorer(image, seen)) is not image:
                 frame = {name: restored[None]}
                 frames, index, seen = _Frames(self.engine, frame), 0, glance(frame)
-        learnable = self._faults.passes(seen) or tracker.wants_a_look
+        learnable = self._faults.passes(given._replace(fault=seen.fault)) or tracker.wants_a_look
         if seen.fault:
             return frames.logits(index, self.values, self.statistics)
         view = self._watcher(seen, tracker.wants_a_look)
