@@ -9,7 +9,6 @@ and weights are made in WORK, once. Each shift is met from the source model; fig
 import argparse
 import functools
 import json
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -94,35 +93,45 @@ class Trials:
         self.table(rows, _shifted(pixels[:1600], labels[:1600], defocus_blur=3))
 
     def cost(self):
-        """Processor time and the whole process's peak under `edge-tta run`, with no ceiling and with a tight one."""
+        """Time through the API and `edge-tta run`, and the latter's peak, with no ceiling and with a tight one."""
         path, pixels, labels = self._imagenet
-        np.save(
-            self.work / "frames.npy", _shifted(pixels[:128], None, gaussian_noise=3)["gaussian_noise 3"][0]["image"]
-        )
+        images = _shifted(pixels[:192], None, gaussian_noise=3)["gaussian_noise 3"][0]
         few = self.bundle("resnet18-swr", lambda: RESNET, prepare="swr-nsp", calibrate=(pixels[-64:], labels[-64:]))
         vit = self.bundle("vit-dpal", lambda: VIT, prepare="dpal-predictor")
+        (tokens, _, qmf), pairs, *_ = self._avmnist
         rows = [
-            *_plain(path, "frozen", "norm", "tent", "eata"),
+            *_plain(path, "frozen", "auto", "norm", "tent", "eata"),
             ("eata, backward=selected", path, "eata", {"backward": "selected"}),
             *_plain(path, "surgeon"),
             ("surgeon, layers=all", path, "surgeon", {"layers": "all"}),
             *_plain(path, "sar", "rotta", "cafa"),
             *_plain(few, "swr-nsp"),
             *[(f"{method} (ViT-Tiny)", vit, method, {}) for method in ("frozen", "sar", "dpal")],
+            *[(f"{method} (AV-MNIST)", bundle, method, {}) for method, bundle in (("2ltta", tokens), ("qmf", qmf))],
         ]
-        print("| method | ms a frame | peak MiB | in 256 MiB: ms a frame | peak MiB | plan |\n" + "|---" * 6 + "|")
+        print("| method | API ms | run ms | peak MiB | in 256 MiB: ms | peak MiB | plan |\n" + "|---" * 7 + "|")
         for title, bundle, method, options in rows:
             if self.only in title:
-                settings = [f"--method={method}", *(f"--set={key}={value}" for key, value in options.items())]
-                (free, _), (tight, plan) = self._run(bundle, *settings), self._run(bundle, *settings, "--memory=256MiB")
-                print(f"| {title} | {free} | {tight} | {plan} |", flush=True)
+                inputs = pairs if "MNIST" in title else images
+                with edge_tta.load(bundle, method, threads=self.threads, **options) as adapter:
+                    for frame in zip(*inputs.values(), strict=True):
+                        adapter(dict(zip(inputs, frame, strict=True)))
+                    api = 1000 / adapter.report()["frames_per_second"]
+                for name, frames in inputs.items():
+                    np.save(self.work / f"{name}.npy", frames)
+                words = [bundle, *(f"--input={name}={self.work / name}.npy" for name in inputs), f"--method={method}"]
+                words += [f"--set={key}={value}" for key, value in options.items()]
+                (free, _), (tight, plan) = self._run(*words), self._run(*words, "--memory=256MiB")
+                print(f"| {title} | {api:.3g} | {free} | {tight} | {plan} |", flush=True)
 
-    def _run(self, bundle, *settings):
-        report, before = self.work / "run.json", sum(os.times()[2:4])
-        command = [sys.executable, "-m", "edge_tta", "run", bundle, self.work / "frames.npy", "--report", report]
-        subprocess.run([*command, *settings, "--threads=1", "--quiet"], stdout=subprocess.DEVNULL, check=True)
-        found, seconds = json.loads(report.read_text()), sum(os.times()[2:4]) - before
-        return f"{1000 * seconds / found['frames']:.0f} | {found['peak_bytes'] / 2**20:.0f}", found["plan"]["summary"]
+    def _run(self, *words):
+        report = self.work / "run.json"
+        command = [sys.executable, "-m", "edge_tta", "run", *words, "--report", report, "--quiet"]
+        subprocess.run(
+            command + [f"--threads={self.threads}"] * bool(self.threads), stdout=subprocess.DEVNULL, check=True
+        )
+        found = json.loads(report.read_text())
+        return f"{1000 / found['frames_per_second']:.3g} | {found['peak_bytes'] / 2**20:.0f}", found["plan"]["summary"]
 
     @functools.cached_property
     def _cifar(self):
@@ -157,13 +166,14 @@ class Trials:
             [*rows, *_plain(path, "rotta")], _shifted(pixels[order], labels[order], gaussian_noise=1, fog=3, contrast=3)
         )
 
-    def avmnist(self):
+    @functools.cached_property
+    def _avmnist(self):
         import avmnist_net
 
         data, rng = np.load(self.data / "avmnist/avmnist.npz"), np.random.default_rng(0)
         train, test = ~data["is_test"], np.flatnonzero(data["is_test"])
         inputs = {"image": {"size": 28, "mean": avmnist_net.MEAN, "std": avmnist_net.STD}, "audio": (1, 32, 32)}
-        tokens, late, qmf = (
+        bundles = [
             self.bundle(
                 f"avmnist-{kind}",
                 functools.partial(
@@ -173,13 +183,17 @@ class Trials:
                 prepare="2ltta",
             )
             for kind in ("tokens", "late", "qmf")
-        )
+        ]
         order = np.concatenate([rng.permutation(test) for _ in range(10)])  # ten laps of 300 pairs, with fresh noise
         image, sound, labels = data["image"][order][..., None], data["audio"][order], data["label"][order]
         clean = {"image": image, "audio": avmnist_net.spectrogram(sound)}
         noisy_sound = avmnist_net.spectrogram(sound + rng.normal(0, 300, sound.shape))
+        return bundles, clean, noisy_sound, labels
+
+    def avmnist(self):
+        (tokens, late, qmf), clean, noisy_sound, labels = self._avmnist
         conditions = {"clean": (clean, labels)}
-        for name, (shifted, _) in _shifted(image, labels, gaussian_noise=5, contrast=3, fog=3).items():
+        for name, (shifted, _) in _shifted(clean["image"], labels, gaussian_noise=5, contrast=3, fog=3).items():
             conditions[f"image: {name}"] = {**clean, **shifted}, labels
         self.table(_plain(tokens, "frozen", "norm", "tent", "2ltta"), conditions)
         noisy = {"audio: noise": ({**clean, "audio": noisy_sound}, labels)}

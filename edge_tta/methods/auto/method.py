@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -117,8 +117,6 @@ class Auto(Method):
 
         if view.look and learnt.values is not self.engine.source_values and condition.trials.collapsed:
             self._recover(condition)
-        elif view.look and self._has_inherited_harm(condition):
-            condition.learnt, condition.trials = replace(condition.learnt, values=self.engine.source_values), Trials()
         if belongs:
             self._admit(frame, seen, view, answer(logits))
         if tracker.current.stale:
@@ -162,15 +160,6 @@ class Auto(Method):
         wins = gate.prefers(adapted, frozen) if by_scene else gate.is_open
         self._serve(wins and math.isfinite(adapted.log_confidence), learnt)
         return both[self._adapted]
-
-    def _has_inherited_harm(self, condition: Condition) -> bool:
-        """Whether values from the last condition are all that this one has, and lose their trials under a shift."""
-        is_inherited = (
-            self._reference.has_statistics
-            and condition.variety < _STEP_SCENES
-            and condition.learnt.values is not self.engine.source_values
-        )
-        return is_inherited and condition.trials.count >= 4 and self._gate.benefit > 0 and not self._gate.is_open
 
     def _recover(self, condition: Condition) -> None:
         self.context.event("recovery", "the adapted model had collapsed; its gradient steps were undone")
