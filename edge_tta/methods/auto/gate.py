@@ -9,7 +9,8 @@ from .condition import Condition
 from .evidence import Answer, Reference, doubt
 
 _LEAST_TRIALS = 8  # for trials alone to open the gate
-_FEW_SCENES = 8
+_FEW_SCENES, _MANY_SCENES = 8, 64
+_LEAST_LEAD = 0.12  # in log confidence
 _STEPS_ALLOWANCE = 0.05
 _ABOVE_OPENING, _MOST_OPENING = 1.25, 0.55
 _UNMISTAKABLE = 0.7  # a divergence that content alone does not reach
@@ -51,6 +52,9 @@ class Gate:
         allowance = self.benefit if self._reference.has_statistics else min(self.benefit, _STEPS_ALLOWANCE)
         signs = max(allowance, 0)
         caution = (0.5 if self.is_open else 2.0) * (1 - 2 * signs) * trials.error
+        # Steps make a model a little surer even of clean frames, so where the statistics show nothing that is no proof.
+        if self._reference.has_statistics and condition.variety >= _MANY_SCENES:
+            caution += max(_LEAST_LEAD - signs, 0)
         tried = min(trials.count, condition.variety) >= _LEAST_TRIALS and not (self._masks or at_home)
         self.is_open = learnt.frames > 0 and (signs > 0 or tried) and trials.lead + signs > caution
         self.is_contested = self.is_open or signs > 0
