@@ -32,7 +32,7 @@ SHIFTS = {"usual": USUAL, "held-out": HELD_OUT, "mild": MILD}
 DOGS = range(151, 269)
 # By stream: its order and classes, then (frames in a condition, laps) for tuning and for acceptance.
 STREAMS = {
-    "shuffled": ("shuffled", (), (640, 1), (1280, 1)),
+    "shuffled": ("shuffled", (), (640, 1), (3200, 1)),
     "video": ("video", (), (2560, 1), (2560, 3)),
     "dogs": ("video", DOGS, (2560, 1), (2560, 1)),
     "narrow": ("narrow", (), (2560, 1), (2560, 1)),
