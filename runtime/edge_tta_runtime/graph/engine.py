@@ -7,6 +7,7 @@ import math
 import mmap
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -32,6 +33,7 @@ class GraphModel:
     ) -> None:
         self.info, self.graph, self.arrays, self.release = info, graph, arrays, release
         self._schedules: dict[tuple[Any, ...], Schedule] = {}
+        self._scratch: WeakKeyDictionary[Schedule, dict[tuple[int, bool], int]] = WeakKeyDictionary()
 
     def schedule(self, plan: Plan, kind: str) -> Schedule:
         """`kind` is `serve`, `measure` (batch statistics, nothing saved) or `record`."""
@@ -50,6 +52,13 @@ class GraphModel:
         }
         # Beside 8-bit products, 16-bit buffers lose nothing, and they halve the traffic.
         return {"serve": self.schedule(plan, "serve").layout(1, self.info.precision == "int8", Storage()), **found}
+
+    def _scratch_bytes(self, schedule: Schedule, layout: Layout) -> int:
+        """Most of the plans that a planner tries differ in nothing that this depends on."""
+        known, key = self._scratch.setdefault(schedule, {}), (layout.frames, layout.half)
+        if key not in known:
+            known[key] = scratch_bytes(schedule, self.arrays, *key)
+        return known[key]
 
     def cost(self, plan: Plan, threads: int) -> dict[str, int]:
         layouts = self.layouts(plan)
@@ -75,10 +84,7 @@ class GraphModel:
         }
         libraries = ops * _BYTES_PER_OP + bool(models) * segments.LIBRARY_BYTES + len(models) * segments.SESSION_BYTES
         outputs = 4 * plan.batch * sum(math.prod(self.info.outputs[name]) for name in plan.outputs)
-        scratch = {
-            kind: scratch_bytes(self.schedule(plan, kind), self.arrays, layout.frames, layout.half)
-            for kind, layout in layouts.items()
-        }
+        scratch = {kind: self._scratch_bytes(self.schedule(plan, kind), layout) for kind, layout in layouts.items()}
         pools = scratch.pop("serve") + max(scratch.values(), default=0)
         working = arenas - saved + spaces * outputs + threads * pools
         working += plan.recordings * plan.batch * self.info.frame_bytes if plan.replay else 0
