@@ -83,13 +83,13 @@ class Auto(Method):
 
     def _answer(self, frames: _Frames, index: int) -> Array:
         frame, tracker = frames.one(index), self._tracker
-        seen = given = glance(frame)
+        seen = raw = glance(frame)
         if self._restorer:
             ((name, (image,)),) = frame.items()
             if (restored := self._restorer(image, seen)) is not image:
                 frame = {name: restored[None]}
                 frames, index, seen = _Frames(self.engine, frame), 0, glance(frame)
-        learnable = self._faults.passes(given._replace(fault=seen.fault)) or tracker.wants_a_look
+        learnable = self._faults.passes(raw._replace(fault=seen.fault)) or tracker.wants_a_look
         if seen.fault:
             return frames.logits(index, self.values, self.statistics)
         view = self._watcher(seen, tracker.wants_a_look)
@@ -203,10 +203,8 @@ class Auto(Method):
         if not self._pace.affords(cost):
             return
         # A part of a batch stands for no more scenes than it holds, however many came before it.
-        frames, scenes = (
-            list(condition.waiting.values()),
-            max(1, condition.variety if full else min(condition.variety, size)),
-        )
+        scenes = max(1, condition.variety if full else min(condition.variety, size))
+        frames = list(condition.waiting.values())
 
         def job() -> None:
             learnt = self._teacher.learn(condition.learnt, joined(frames), scenes, step)

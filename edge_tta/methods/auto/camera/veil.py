@@ -78,7 +78,7 @@ class Veil:
         if self.clear is None or outdated or self.gain > _CLEARER or self._unmatched > _PATIENCE:
             self.clear, self.gain, self._unmatched = patches, 1.0, 0
         if self._unmatched or self.gain >= (_UNVEILED if self.is_lifted else _VEILED):
-            self._shape = self._offset = None
+            self.drop()
             return
         rest = np.sort(_blocks(patches - gain * self.clear, _VEIL_BLOCKS))
         veil = rest[..., rest.shape[2] // 2].T.reshape(_VEIL_BLOCKS, _VEIL_BLOCKS, -1)
