@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from edge_tta_runtime.errors import CeilingError, EdgeTTAError, InputError
 
-    from .adapter import Adapter
     from .api import load, wrap
     from .evaluation import evaluate
+    from .evaluation.profiling import profile
     from .exporting import export
-    from .profiling import profile
-    from .result import Result
+    from .session.adapter import Adapter
+    from .tasks.result import Result
 
 __version__ = "0.1.0"
 __all__ = [
@@ -34,15 +34,15 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Adapter": ".adapter",
+    "Adapter": ".session.adapter",
     "CeilingError": "edge_tta_runtime.errors",
     "EdgeTTAError": "edge_tta_runtime.errors",
     "InputError": "edge_tta_runtime.errors",
-    "Result": ".result",
+    "Result": ".tasks.result",
     "evaluate": ".evaluation",
     "export": ".exporting",
     "load": ".api",
-    "profile": ".profiling",
+    "profile": ".evaluation.profiling",
     "wrap": ".api",
 }
 

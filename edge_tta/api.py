@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 from edge_tta_runtime.errors import InputError
 
-from .ceiling import MARGIN_BYTES, Ceiling
-from .memory import release
+from .memory.ceiling import MARGIN_BYTES, Ceiling
+from .memory.system import release
 
 if TYPE_CHECKING:
     from edge_tta_runtime.engine import Model
 
-    from .adapter import Adapter
     from .methods import Method
+    from .session.adapter import Adapter
 
 
 def load(
@@ -42,7 +42,7 @@ def load(
     ceiling = Ceiling(memory, whole_process)
     from edge_tta_runtime.bundle import Bundle
 
-    from .adapter import Adapter
+    from .session.adapter import Adapter
 
     return Adapter(Bundle(path), method, memory=ceiling, **options)
 
@@ -71,7 +71,7 @@ def wrap(
     ceiling = Ceiling(memory, whole_process)
     described = {"weights": weights, "size": size, "mean": mean, "std": std, "labels": labels, "inputs": inputs}
     wrapped = torch_model(model, method, options, ceiling, str(device), calibrate, prepare, **described)
-    from .adapter import Adapter
+    from .session.adapter import Adapter
 
     return Adapter(wrapped, method, memory=ceiling, **options)
 
@@ -95,14 +95,16 @@ def torch_model(
         ) from error
     from edge_tta_runtime.pytorch import TorchModel
 
-    from .exporting.sources import resolve
+    from . import tasks
     from .methods import preparation
+    from .models.opening import resolve
 
     has_frames = calibrate is not None
     prepare = (*preparation.checked(prepare, has_frames), *preparation.for_method(method, options, has_frames))
     source = resolve(model, **described)
     module = preparation.modify(source.module, prepare)
     wrapped = TorchModel(module, source.inputs, source.labels, source.name, device)
+    wrapped.info = tasks.assign(wrapped.info, source.task, source.labels, source.task_options)
     ceiling.count_device(device, wrapped.weight_bytes)
     if has_frames:
         wrapped.info = replace(wrapped.info, prepared=_calibrated(wrapped, prepare, calibrate, ceiling))

@@ -8,7 +8,7 @@ import av
 import numpy as np
 from PIL import Image
 
-from edge_tta import streams
+from edge_tta.io import sources
 from edge_tta_runtime.info import Input
 
 SPEC = Input("image", (48, 48, 3), mean=(0.5,) * 3, std=(0.5,) * 3, crop_fraction=0.875, interpolation="bicubic")
@@ -80,7 +80,7 @@ def write_wave(path, samples, rate=8000):
 
 
 def read(place, spec=SPEC, events=None, **options):
-    with streams.open_source(place, spec, **options) as source:
+    with sources.open_source(place, spec, **options) as source:
         if events is not None:
             source.event = lambda kind, message: events.append(message)
         return list(source)

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 import edge_tta
-from edge_tta import memory
+from edge_tta.memory import system
 
 
 def rate(job):
@@ -106,8 +106,8 @@ def onnx_runtime_training(job):
 
 def batches(job):
     if job["stream"] == "video":
-        from edge_tta.streams import open_source
-        from edge_tta.streams.reader import Reader
+        from edge_tta.io.sources import open_source
+        from edge_tta.io.sources.reader import Reader
         from edge_tta_runtime.info import Input
 
         for frame in Reader(open_source(job["file"], Input("image", (224, 224, 3)))):
@@ -126,7 +126,7 @@ def main():
         while len(found) < int(line):
             found += answer(next(stream)).tolist()
         seconds = time.perf_counter() - start
-        print(json.dumps({"seconds": seconds, "classes": found, "peak_bytes": memory.peak_bytes()}), flush=True)
+        print(json.dumps({"seconds": seconds, "classes": found, "peak_bytes": system.peak_bytes()}), flush=True)
 
 
 if __name__ == "__main__":

@@ -10,8 +10,8 @@ from contenders import normaliser
 from PIL import Image
 
 import edge_tta
-from edge_tta import streams, tables
 from edge_tta.evaluation import orders, shifts
+from edge_tta.io import sources, tables
 from edge_tta_runtime.bundle import Bundle
 from edge_tta_runtime.info import Input
 
@@ -23,7 +23,7 @@ def _shots(data, order, frames):
     dataset = tables.read_dataset(data, tuple(map(str, range(1000))))
     labels = np.asarray(dataset.labels)
     for shot in orders.ORDERS[order](np.arange(len(labels)), labels, frames, np.random.default_rng(8)):
-        yield streams.read_image(dataset.files[shot.item], SPEC), labels[shot.item], shot.frames
+        yield sources.read_image(dataset.files[shot.item], SPEC), labels[shot.item], shot.frames
 
 
 def shuffled(data, folder):

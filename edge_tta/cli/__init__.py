@@ -84,8 +84,8 @@ class _Commands(click.Group):
             formatter.write_dl(list(_COMMANDS.items()))
 
     def invoke(self, ctx: click.Context) -> Any:
-        from ..redaction import redact
-        from .progress import logging_to_terminal
+        from ..io.progress import logging_to_terminal
+        from ..io.redaction import redact
 
         with logging_to_terminal():
             try:

@@ -19,12 +19,12 @@ from edge_tta_runtime.errors import InputError
 from edge_tta_runtime.info import Array
 from edge_tta_runtime.sizes import parse_size
 
-from .. import reports, trials
-from ..evaluation import shifts
+from .. import reports
+from ..evaluation import shifts, trials
+from ..io.progress import log, track
 from ..reports.figures import Rows, mib, number
 from ..reports.terminal import aligned
 from . import options
-from .progress import log, track
 
 MODEL = "timm:mobilenetv2_100.ra_in1k"
 

@@ -12,8 +12,8 @@ from edge_tta_runtime.errors import InputError
 from .. import methods, reports
 from ..evaluation.comparison import evaluate, listed
 from ..evaluation.orders import GRADUAL, ORDERS
+from ..io.progress import track
 from . import options
-from .progress import track
 
 _COUNT = click.IntRange(1)
 _MOST_CLASSES = 10**6

@@ -13,10 +13,10 @@ from edge_tta_runtime import planner
 from edge_tta_runtime.bundle import Bundle
 from edge_tta_runtime.errors import InputError
 
-from .. import methods, reports
-from ..ceiling import FFMPEG_BYTES, MARGIN_BYTES, Ceiling
-from ..governor import default_threads
-from ..input_cost import InputCost
+from .. import methods, reports, tasks
+from ..memory.ceiling import FFMPEG_BYTES, MARGIN_BYTES, Ceiling
+from ..memory.governor import default_threads
+from ..memory.input_cost import InputCost
 from ..reports.figures import LEVELS, MISSING, mib
 from ..reports.terminal import aligned, printable
 from . import options
@@ -25,7 +25,7 @@ from . import options
 def _method_facts(bundle: Bundle, name: str, fixed: dict[str, int], threads: int) -> dict[str, Any]:
     method = methods.find(name)
     try:
-        needs = method.needs(bundle.info, methods.parse_options(method, {}))
+        needs = method.checked_needs(bundle.info, methods.parse_options(method, {}))
     except InputError as error:
         return {"unavailable": str(error)}
     return {"smallest_ceilings": planner.smallest_ceilings(bundle, needs, fixed, threads)}
@@ -35,13 +35,17 @@ def describe(path: str, threads: int) -> dict[str, Any]:
     bundle = Bundle(path)
     info = bundle.info
     libraries_bytes = Ceiling(None, whole_process=True).baseline_bytes() + FFMPEG_BYTES
-    fixed = {"libraries": libraries_bytes, "margin": MARGIN_BYTES, "input": InputCost(info, False, True).least_bytes}
+    fixed = {
+        "libraries": libraries_bytes,
+        "margin": MARGIN_BYTES,
+        "input": InputCost(info, tasks.of(info).result_bytes, False, True).least_bytes,
+    }
     return {
         "model": info.name,
         "precision": info.precision,
         "file_bytes": os.path.getsize(path),
         "fingerprint": info.fingerprint,
-        "task": "segmentation" if info.is_segmentation else "classification",
+        "task": info.task,
         "inputs": [dataclasses.asdict(spec) for spec in info.inputs],
         "outputs": dict(info.outputs),
         "labels": info.labels,

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import click
 
-from .. import methods, profiling, reports
+from .. import methods, reports
+from ..evaluation import profiling
+from ..io.progress import log, track
 from ..reports.figures import completed
 from . import options
-from .progress import log, track
 
 
 @click.command("profile")

@@ -14,11 +14,13 @@ import click
 
 from edge_tta_runtime.errors import InputError
 
-from .. import methods, state, streams
-from ..adapter import Adapter
-from ..ceiling import Ceiling
+from .. import methods, tasks
+from ..io.pipeline import Run, signal_handlers
+from ..io.sources import Source, open_source
+from ..memory.ceiling import Ceiling
+from ..session import state
+from ..session.adapter import Adapter
 from . import options
-from .serving import Run, signal_handlers
 
 if TYPE_CHECKING:
     from edge_tta_runtime.engine import Model
@@ -71,10 +73,10 @@ def _places(info: ModelInfo, source: str | None, named: dict[str, str]) -> dict[
 
 def _open_sources(
     info: ModelInfo, places: dict[str, str], given: dict[str, Any], preview_side: int
-) -> dict[str, streams.Source]:
+) -> dict[str, Source]:
     specs = {spec.name: spec for spec in info.inputs}
     return {
-        name: streams.open_source(
+        name: open_source(
             place,
             specs[name],
             stride=given["stride"] if len(places) == 1 else 1,
@@ -104,21 +106,21 @@ def _attach_sinks(run: Run, given: dict[str, Any], inputs: list[str]) -> dict[st
     """Returns the bytes that they will take."""
     reserved = {}
     if given["masks"]:
-        from ..sinks.masks import MASK_BYTES, Masks
+        from ..io.sinks.masks import MASK_BYTES, Masks
 
-        if not run.info.is_segmentation:
+        if not tasks.of(run.info).dense:
             raise InputError(f"--masks needs a segmentation model, and {run.info.name} is a classifier")
         run.masks, reserved["masks"] = Masks(given["masks"], run.info.classes, inputs), MASK_BYTES
-    elif run.info.is_segmentation:
+    elif tasks.of(run.info).dense:
         log.info("records give each class's share of the picture; --masks FOLDER saves the masks themselves")
     if given["save_video"]:
-        from ..sinks.video import AnnotatedVideo
+        from ..io.sinks.video import AnnotatedVideo
 
         rate = run.first.rate and run.first.rate / given["stride"]
         run.video = AnnotatedVideo(given["save_video"], run.info, run.first.spec, rate, run.live)
         reserved["video"] = run.video.planned_bytes
     if given["metrics"]:
-        from ..sinks.metrics import METRICS_BYTES
+        from ..io.sinks.metrics import METRICS_BYTES
 
         reserved["metrics"] = METRICS_BYTES
     return reserved
@@ -197,7 +199,7 @@ def command(bundle: str, source: str | None, **given: Any) -> None:
         places = _places(model.info, source, given["inputs"])
         preview_side = 0
         if given["save_video"]:
-            from ..sinks.video import PREVIEW_SIDE as preview_side
+            from ..io.sinks.video import PREVIEW_SIDE as preview_side
         sources = _open_sources(model.info, places, given, preview_side)
         inputs = [bundle, *filter(None, [given["weights"], given["labels"]])]
         inputs += [path for opened in sources.values() for path in opened.files]
@@ -225,7 +227,7 @@ def command(bundle: str, source: str | None, **given: Any) -> None:
         if given["state"]:
             run.save_to(given["state"], given["state_interval"], given["state_frames"])
         if given["metrics"]:
-            from ..sinks.metrics import Metrics
+            from ..io.sinks.metrics import Metrics
 
             run.metrics = Metrics(given["metrics"], adapter, given["method"], run.counts)
             closing.callback(run.metrics.close)

@@ -16,6 +16,7 @@ import numpy as np
 from edge_tta_runtime.errors import InputError
 from edge_tta_runtime.info import Array, ModelInfo
 
+from .. import tasks
 from ..methods import Method, find, parse_options
 from . import scores
 from .datasets import Dataset, open_dataset
@@ -147,7 +148,7 @@ def evaluate(
         "precision": info.precision,
         "dataset": dataset.name,
         "order": order,
-        "metric": "miou" if info.is_segmentation else "accuracy",
+        "metric": tasks.of(info).metric,
         "labelled": labelled,
         "frames": len(stream),
         "laps": laps,

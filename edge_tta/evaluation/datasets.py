@@ -17,9 +17,10 @@ import numpy as np
 from edge_tta_runtime.errors import InputError
 from edge_tta_runtime.info import Array, ModelInfo
 
-from .. import streams, tables
-from ..frames import as_batch
-from ..streams.files import IMAGE_SUFFIXES, suffix
+from .. import tasks
+from ..io import sources, tables
+from ..io.sources.files import IMAGE_SUFFIXES, suffix
+from ..preprocess.frames import as_batch
 from .shifts import MAX_SEVERITY, SHIFTS
 
 FOOTAGE_FRAMES = 1000  # read from a video, unless more are asked for
@@ -68,8 +69,8 @@ def _from_arrays(name: str, frames: Any, truth: Any, info: ModelInfo) -> Dataset
         return {key: array[0] for key, array in batch.items()}
 
     if truth is None:
-        return Dataset(name, size, item, filmed=info.is_segmentation)
-    if not info.is_segmentation:
+        return Dataset(name, size, item, filmed=tasks.of(info).dense)
+    if not tasks.of(info).dense:
         return Dataset(name, size, item, _checked_labels(truth, size, info))
     masks = np.asarray(truth)
     if masks.ndim != 3 or len(masks) != size or masks.dtype.kind not in "iu":
@@ -117,22 +118,22 @@ def _from_files(path: Path, info: ModelInfo) -> Dataset:
     files, labels, masks = tables.read_dataset(path, info.labels)
     if labels is None and path.is_dir():
         labels = _synset_labels(files, info)
-    if (labels if info.is_segmentation else masks) is not None:
-        wanted = "image,mask" if info.is_segmentation else "file,label"
+    if (labels if tasks.of(info).dense else masks) is not None:
+        wanted = "image,mask" if tasks.of(info).dense else "file,label"
         raise InputError(f"the labels in {path} are of the wrong kind for {info.name}. Give a table of `{wanted}`")
     return Dataset(
         str(path),
         len(files),
-        lambda index: {spec.name: streams.read_image(files[index], spec)},
+        lambda index: {spec.name: sources.read_image(files[index], spec)},
         None if labels is None else _checked_labels(labels, len(files), info),
-        None if masks is None else lambda index: streams.read_mask(masks[index], spec),
-        filmed=info.is_segmentation,
+        None if masks is None else lambda index: sources.read_mask(masks[index], spec),
+        filmed=tasks.of(info).dense,
     )
 
 
 def _from_footage(place: str, info: ModelInfo, limit: int) -> Dataset:
     spec = info.inputs[0]
-    with streams.open_source(place, spec) as source:
+    with sources.open_source(place, spec) as source:
         frames = [np.array(frame.pixels) for frame in itertools.islice(source, limit)]
     if not frames:
         raise InputError(f"{source.name} holds no frames")
@@ -189,6 +190,6 @@ def open_dataset(data: Any, info: ModelInfo, frames: int | None = None) -> Datas
             return _cifar_c(path, info)
         if folders := _imagenet_c_folders(path):
             return _published(path, folders, lambda folder, severity: _from_files(folder / str(severity), info))
-    if suffix(path) in (".csv", ".tsv", ".txt") or (path.is_dir() and streams.list_files(path, IMAGE_SUFFIXES)):
+    if suffix(path) in (".csv", ".tsv", ".txt") or (path.is_dir() and sources.list_files(path, IMAGE_SUFFIXES)):
         return _from_files(path, info)
     return _from_footage(os.fspath(data), info, frames or FOOTAGE_FRAMES)

@@ -1,4 +1,4 @@
-"""Export, on the workstation. Only `sources` and `inputs` are used without it, by `wrap`."""
+"""Export, on the workstation."""
 
 from __future__ import annotations
 
@@ -37,7 +37,8 @@ def export(
         import onnx  # noqa: F401
     except ModuleNotFoundError as error:
         raise InputError('export needs more than the base install. Run pip install "edge-tta[export]"') from error
-    from . import bundles, formats, sources
+    from ..models import opening
+    from . import bundles, formats
 
     if precision not in ("fp32", "int8"):
         raise InputError(f"there is no precision {precision!r}. Choose fp32 or int8")
@@ -53,7 +54,7 @@ def export(
     if not os.path.isdir(os.path.dirname(os.path.abspath(path))):
         raise InputError(f"cannot write {path}: its folder does not exist. Make it, or choose another path")
 
-    source = sources.resolve(model, weights=weights, size=size, mean=mean, std=std, labels=labels, inputs=inputs)
+    source = opening.resolve(model, weights=weights, size=size, mean=mean, std=std, labels=labels, inputs=inputs)
     prepare = [prepare] if isinstance(prepare, str) else list(prepare)
     if format == "bundle":
         bundles.write(source, path, trainable, precision, calibrate, prepare)

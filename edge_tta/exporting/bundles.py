@@ -9,29 +9,21 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from edge_tta_runtime import bundle
-from edge_tta_runtime.errors import InputError
 from edge_tta_runtime.info import ModelInfo
 from edge_tta_runtime.sizes import format_size
 
+from .. import tasks
 from ..methods import preparation
+from ..models.opening import Source
 from . import calibration, checks, trainable
 from .graphs import drop_final_softmax, to_onnx
 from .lowering import lower
-from .sources import Source
 
 log = logging.getLogger("edge_tta")
 
 
-def _labelled(info: ModelInfo, labels: tuple[str, ...] | None) -> ModelInfo:
-    shape = info.outputs["logits"]
-    if len(shape) not in (1, 3) or shape[0] < 2:
-        raise InputError(
-            f"the model's logits have the shape {shape} for each frame. They must be (classes,) or (classes, height, "
-            "width), with two classes or more"
-        )
-    if labels is not None and len(labels) != info.classes:
-        raise InputError(f"the model has {info.classes} classes but there are {len(labels)} labels. Give one for each")
-    return replace(info, labels=labels or tuple(map(str, range(info.classes))))
+def _labelled(info: ModelInfo, source: Source) -> ModelInfo:
+    return tasks.assign(info, source.task, source.labels, source.task_options)
 
 
 def write(
@@ -46,7 +38,7 @@ def write(
     traced = to_onnx(source, prepare)
     chosen = trainable.select(traced.parameters, choices, extra)
     model = lower(traced.proto, traced.info, chosen)
-    _labelled(model.info, source.labels)
+    _labelled(model.info, source)
     checks.check_rules(model)
     log.info("checking outputs and gradients")
     if traced.module is None:
@@ -57,7 +49,7 @@ def write(
         log.info("the model ends in a softmax; the bundle gives the logits before it")
         model = lower(traced.proto, traced.info, chosen)
     exact = model
-    exact.info = info = _labelled(model.info, source.labels)
+    exact.info = info = _labelled(model.info, source)
     if calibrate is not None or prepare:
         frames, classes = (None, None) if calibrate is None else calibration.read(calibrate, info)
         info = replace(info, prepared=preparation.compute(exact, prepare, frames, classes))

@@ -13,8 +13,9 @@ from edge_tta_runtime.engine import Batch
 from edge_tta_runtime.errors import InputError
 from edge_tta_runtime.info import Array, ModelInfo
 
-from .. import frames, streams, tables
-from ..cli.progress import track
+from ..io import sources, tables
+from ..io.progress import track
+from ..preprocess import frames
 
 log = logging.getLogger("edge_tta")
 MAX_BYTES = 1 << 30  # of decoded images; a larger set is sampled
@@ -34,6 +35,6 @@ def read(source: Any, info: ModelInfo) -> tuple[Batch, Array | None]:
     order = np.random.default_rng(0).permutation(len(dataset.files))[: max(1, MAX_BYTES // spec.frame_bytes)]
     images = np.empty((len(order), *spec.shape), np.uint8)
     for place, index in enumerate(track(order, "reading calibration images")):
-        images[place] = streams.read_image(dataset.files[index], spec)
+        images[place] = sources.read_image(dataset.files[index], spec)
     log.info("calibrating on %d of %d images", len(order), len(dataset.files))
     return {spec.name: images}, None if dataset.labels is None else np.asarray(dataset.labels)[order]

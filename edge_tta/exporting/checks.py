@@ -17,7 +17,7 @@ from edge_tta_runtime.graph.ir import leading_to
 from edge_tta_runtime.graph.segments import open_session
 from edge_tta_runtime.info import Array, spans
 
-from .inputs import examples, normalised
+from ..models.inputs import examples, normalised
 
 _OUTPUT_TOLERANCE = 1e-3
 _GRADIENT_TOLERANCE = 2e-2  # a few activations near a kink fall on its other side

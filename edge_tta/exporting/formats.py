@@ -20,12 +20,12 @@ from edge_tta_runtime import container
 from edge_tta_runtime.errors import InputError
 from edge_tta_runtime.info import Array, Layer, spans
 
-from .. import state as state_files
 from ..methods import preparation
+from ..models.opening import Source
+from ..session import state as state_files
 from . import trainable
 from .graphs import Traced, drop_final_softmax, logits_of, to_onnx
 from .lowering.walk import live_nodes
-from .sources import Source
 
 log = logging.getLogger("edge_tta")
 _OPSET = 18  # widely read by compilers, and by onnxruntime-training

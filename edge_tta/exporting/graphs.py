@@ -14,8 +14,8 @@ from onnx import numpy_helper
 from edge_tta_runtime.errors import InputError
 from edge_tta_runtime.info import ModelInfo, Parameter
 
+from ..models.opening import Source
 from . import trainable
-from .sources import Source
 
 log = logging.getLogger("edge_tta")
 

@@ -17,7 +17,7 @@ import torch
 from edge_tta_runtime.errors import InputError
 from edge_tta_runtime.info import Input
 
-from .inputs import examples, normalised
+from ..models.inputs import examples, normalised
 
 _OPSET = 21  # the first with a per-channel GroupNormalization
 

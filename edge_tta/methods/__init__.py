@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import importlib
 import inspect
-import os
-import sys
 
 from edge_tta_runtime.errors import InputError
 
+from ..plugins import imported
 from .base import Context, Method
 from .options import option, parse_options
 
@@ -17,32 +16,19 @@ __all__ = ["NAMES", "Context", "Method", "find", "option", "parse_options"]
 _BUILT_IN = {
     "auto": "auto:Auto",
     "frozen": "frozen:Frozen",
-    "norm": "norm:Norm",
-    "tent": "tent:Tent",
-    "eata": "eata:Eata",
-    "surgeon": "surgeon:Surgeon",
-    "sar": "sar:Sar",
-    "rotta": "rotta:Rotta",
-    "cafa": "cafa:Cafa",
-    "swr-nsp": "swr_nsp:SwrNsp",
-    "dpal": "dpal:Dpal",
-    "2ltta": "two_level:TwoLevel",
-    "qmf": "qmf:Qmf",
+    "norm": "published.norm:Norm",
+    "tent": "published.tent:Tent",
+    "eata": "published.eata:Eata",
+    "surgeon": "published.surgeon:Surgeon",
+    "sar": "published.sar:Sar",
+    "rotta": "published.rotta:Rotta",
+    "cafa": "published.cafa:Cafa",
+    "swr-nsp": "published.swr_nsp:SwrNsp",
+    "dpal": "published.dpal:Dpal",
+    "2ltta": "published.two_level:TwoLevel",
+    "qmf": "published.qmf:Qmf",
 }
 NAMES = tuple(_BUILT_IN)
-
-
-def _imported(path: str) -> object:
-    module, _, name = path.partition(":")
-    before, sys.path = sys.path, [*sys.path, os.getcwd()]  # a console script does not look there by itself
-    try:
-        return getattr(importlib.import_module(module), name)
-    except (ImportError, AttributeError, TypeError, ValueError) as error:
-        raise InputError(
-            f"cannot load the method {path!r}: {error}. Write package.module:Class, and put its folder on PYTHONPATH"
-        ) from error
-    finally:
-        sys.path = before
 
 
 def find(method: str | type[Method]) -> type[Method]:
@@ -54,7 +40,7 @@ def find(method: str | type[Method]) -> type[Method]:
             module, _, attribute = _BUILT_IN[name].partition(":")
             found = getattr(importlib.import_module(f"{__name__}.{module}"), attribute)
         elif ":" in method:
-            found = _imported(method)
+            found = imported(method, "method")
         else:
             raise InputError(f"there is no method {method!r}. Choose {', '.join(NAMES)}, or package.module:Class")
     if not (isinstance(found, type) and issubclass(found, Method)):

@@ -11,6 +11,8 @@ import numpy as np
 from edge_tta_runtime.engine import Batch
 from edge_tta_runtime.info import Array, ModelInfo
 
+from .. import tasks
+
 Change = Callable[[Array], Array]
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
@@ -97,9 +99,9 @@ def _changed(frames: Array, rng: np.random.Generator, moves: bool, grey_chance: 
 
 
 def augmented(inputs: Batch, info: ModelInfo, rng: np.random.Generator, grey_chance: float = 0.0) -> dict[str, Array]:
-    """Only images are changed. For segmentation no pixel moves, so that the two predictions can be compared."""
+    """Only images are changed. Where answers belong to places no pixel moves, so that they can be compared."""
     images = {spec.name for spec in info.inputs if spec.kind == "image"}
     return {
-        name: _changed(frames, rng, not info.is_segmentation, grey_chance) if name in images else frames
+        name: _changed(frames, rng, not tasks.of(info).spatial, grey_chance) if name in images else frames
         for name, frames in inputs.items()
     }

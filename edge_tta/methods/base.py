@@ -3,16 +3,28 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
 from edge_tta_runtime.engine import Batch, Engine, Needs, Recording
+from edge_tta_runtime.errors import InputError
 from edge_tta_runtime.info import Array, ModelInfo
 
+from .. import tasks
 from .batches import completed
+
+
+class Learn(Protocol):
+    def __call__(self, job: Callable[[], Any], commit: Callable[[Any], None] | None = None, gain: float = 1.0) -> bool:
+        """Run `job` now, or in the background on a live source, and return True; or refuse it, and return False.
+
+        A job is refused while another is at work, or the compute budget is spent. It should change nothing, and return
+        what it has learnt. The serving thread hands that to `commit` between frames, unless the method has been reset
+        or replaced meanwhile. Cameras take turns in proportion to the `gain` that each expects of its job.
+        """
 
 
 @dataclass
@@ -21,10 +33,7 @@ class Context:
 
     rng: np.random.Generator
     event: Callable[[str, str], None]  # (kind, message): logged, and shown in reports
-    # Asked to run a learning job. Runs it now, or in the background on a live source, and returns True; returns False
-    # without running it while an earlier job is at work or the compute budget is spent. A job publishes its result by
-    # assigning attributes, never by changing arrays in place.
-    learn: Callable[[Callable[[], None]], bool]
+    learn: Learn
     updates: int = 0  # optimiser steps
     backward_frames: int = 0
     saved_bytes: Mapping[str, int] = field(default_factory=dict)  # by layer, in the latest recording
@@ -49,11 +58,28 @@ class Method(ABC):
     def needs(cls, info: ModelInfo, options: Any) -> Needs:
         """What to plan for. Raises `InputError` if the model lacks something, naming the export that supplies it."""
 
+    @classmethod
+    def suits(cls, task: tasks.Task, options: Any) -> bool:
+        """Whether the method has a sound meaning for this task."""
+        return True
+
+    @classmethod
+    def checked_needs(cls, info: ModelInfo, options: Any) -> Needs:
+        if not cls.suits(tasks.of(info), options):
+            raise InputError(
+                f"{cls.name}, with these options, has no meaning for {info.name}, whose task is {info.task}. "
+                "Use auto; `edge-tta inspect` lists the others that suit it"
+            )
+        return cls.needs(info, options)
+
     def __init__(self, engine: Engine, options: Any, context: Context) -> None:
         """`engine.plan` may grant less than was asked for: a smaller batch, fewer layers, or a lower level."""
         self.engine, self.options, self.context = engine, options, context
         self.values = engine.source_values  # what predictions are served with
         self.statistics = engine.source_statistics
+        self.task = tasks.of(engine.info)
+        # A call may set this, for all its frames or for each: whether anything but the frozen model answered.
+        self.adapted: bool | Sequence[bool] | None = None
 
     @abstractmethod
     def __call__(self, inputs: Batch) -> Array:
@@ -66,6 +92,19 @@ class Method(ABC):
     def answer_incomplete(self, inputs: Batch) -> Array:
         """Answer frames for which some of the model's inputs have dropped out. Nothing is learnt from them."""
         return self.predict(completed(inputs, self.engine.info))
+
+    def answer_any(self, inputs: Batch) -> tuple[Array, Sequence[bool]]:
+        """The logits of frames that may lack some inputs, and whether each frame's answer is an adapted one."""
+        self.adapted, before = None, self._differs_from_source()
+        logits = self(inputs) if len(inputs) == len(self.engine.info.inputs) else self.answer_incomplete(inputs)
+        adapted = before if self.adapted is None else self.adapted
+        return logits, [adapted] * len(logits) if isinstance(adapted, bool) else adapted
+
+    def _differs_from_source(self) -> bool:
+        pairs = zip(
+            (self.values, *self.statistics), (self.engine.source_values, *self.engine.source_statistics), strict=True
+        )
+        return not all(ours is source or np.array_equal(ours, source) for ours, source in pairs)
 
     def state(self) -> dict[str, Array]:
         """All that has been learnt, as arrays.

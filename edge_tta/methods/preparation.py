@@ -11,15 +11,16 @@ from edge_tta_runtime.engine import Batch, Model
 from edge_tta_runtime.errors import InputError
 from edge_tta_runtime.info import Array
 
-from .. import memory
-from . import NAMES, dpal, find, parse_options, two_level
+from ..memory import system
+from . import NAMES, find, parse_options
 from .base import Method
 from .batches import completed, count
 from .calibration import Calibration
+from .published import dpal, two_level
 
 CHOICES = (*NAMES, "dpal-predictor")
 _TRAINABLE = {"swr-nsp": ("*",), "dpal": dpal.TRAINABLE, "dpal-predictor": dpal.TRAINABLE, "2ltta": two_level.TRAINABLE}
-_FROM_DATA = {"eata": "eata", "cafa": "cafa", "swr-nsp": "swr_nsp_source", "auto": "auto"}  # their `prepare`
+_FROM_DATA = {"eata": "published.eata", "cafa": "published.cafa", "swr-nsp": "published.swr_nsp_source", "auto": "auto"}
 _CEILING_BYTES = 2 << 30  # more buys nothing but exact storage
 
 
@@ -50,7 +51,7 @@ def modify(module: Any, prepare: Sequence[str]) -> Any:
     names = checked(prepare)
     if not any(name.startswith("dpal") for name in names):
         return module
-    from .lifting import lifted
+    from .published.lifting import lifted
 
     return lifted(module, "dpal-predictor" in names)
 
@@ -74,7 +75,7 @@ def compute(
     names = checked(prepare, has_frames=bool(frames and count(frames)))
     if not frames or not count(frames):
         return {}
-    ceiling_bytes = ceiling_bytes or min(_CEILING_BYTES, memory.available_bytes(memory.cgroups()) // 2)
+    ceiling_bytes = ceiling_bytes or min(_CEILING_BYTES, system.available_bytes(system.cgroups()) // 2)
     frames = completed(frames, model.info)
     calibration = Calibration(model, frames, labels, ceiling_bytes, threads or len(os.sched_getaffinity(0)))
     arrays: dict[str, Array] = {}

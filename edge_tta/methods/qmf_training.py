@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .qmf import ENERGY_SCALE
+from .published.qmf import ENERGY_SCALE
 
 
 def confidence(logits: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ from .graph.engine import GraphEngine, GraphModel
 from .graph.ir import Graph
 from .info import MAX_SIDE, Array, Input, Layer, ModelInfo, Parameter
 
-FORMAT = container.Format(b"EDGETTA\0", 1, "bundle", "Make one with `edge-tta export`, or copy it again")
+FORMAT = container.Format(b"EDGETTA\0", 2, "bundle", "Make one with `edge-tta export`, or copy it again")
 _PREPARED = "prepared/"
 _MALFORMED = (ValueError, TypeError, KeyError, AttributeError, IndexError, ArithmeticError, StopIteration)
 
@@ -49,6 +49,9 @@ def _info(data: Mapping[str, Any], arrays: Mapping[str, Array]) -> ModelInfo:
         labels=tuple(map(str, data["labels"])),
         precision=data["precision"],
         prepared={name.removeprefix(_PREPARED): array for name, array in arrays.items() if name.startswith(_PREPARED)},
+        # Version 1 knew two tasks, and told them apart by the shape of the output.
+        task=str(data.get("task") or ("segment" if len(data["outputs"]["logits"]) == 3 else "classify")),
+        task_options=dict(data.get("task_options", {})),
     )
     texts = [text for each in info.parameters for text in (each.name, each.kind, each.layer)]
     texts += [text for each in info.layers for text in (each.name, each.kind)]
@@ -57,7 +60,7 @@ def _info(data: Mapping[str, Any], arrays: Mapping[str, Array]) -> ModelInfo:
         raise ValueError("a layer's description is impossible")
     channels = (sum(layer.channels for layer in info.batch_norms),)
     shapes = {"mean": channels, "var": channels, **{parameter.name: parameter.shape for parameter in info.parameters}}
-    if len(info.labels) != info.classes or any(arrays[name].shape != shape for name, shape in shapes.items()):
+    if any(arrays[name].shape != shape for name, shape in shapes.items()):
         raise ValueError("its description does not match its arrays")
     return info
 
@@ -66,7 +69,8 @@ def _check_input(spec: Input, graph: Graph) -> None:
     sound = all(type(extent) is int and extent > 0 for extent in spec.shape)
     sound &= graph.buffers[graph.inputs[spec.name]].size == math.prod(spec.shape)
     if spec.kind != "tensor":
-        sound &= spec.kind == "image" and spec.resize in ("crop", "stretch") and 0.1 < spec.crop_fraction <= 2
+        sound &= spec.kind == "image" and spec.resize in ("crop", "stretch", "letterbox")
+        sound &= 0.1 < spec.crop_fraction <= 2 and spec.fill in range(256) and spec.region is None
         sound &= spec.interpolation in ("bilinear", "bicubic") and max(spec.shape) <= MAX_SIDE
         sound &= spec.shape[2:] == (len(np.asarray(spec.mean, float)),) == (len(np.asarray(spec.std, float)),)
     if not sound:

@@ -22,9 +22,11 @@ class Input:
     kind: Literal["image", "tensor"] = "image"
     mean: tuple[float, ...] = ()  # of pixels scaled to [0, 1]
     std: tuple[float, ...] = ()
-    resize: Literal["crop", "stretch"] = "crop"
+    resize: Literal["crop", "stretch", "letterbox"] = "crop"
     crop_fraction: float = 1.0  # share of the resized frame's side that the centre crop keeps
     interpolation: Literal["bilinear", "bicubic"] = "bilinear"
+    fill: int = 114  # the grey of a letterbox's bars
+    region: tuple[int, int, int, int] | None = None  # the `crop` of a run: left, top, right, bottom in upright pixels
 
     @property
     def frame_bytes(self) -> int:
@@ -57,14 +59,15 @@ class Layer:
     kind: Literal["batch_norm", "layer_norm", "group_norm", "conv", "linear"]
     channels: int
     input_size: int  # elements per frame
+    has_statistics: bool = True  # false where a folded norm was put back as the identity, with nothing measured
 
 
 @dataclass(frozen=True)
 class ModelInfo:
     """Parameters and layers are listed in the order in which they run.
 
-    `outputs` always has `logits`: (classes,), or (classes, height, width) for segmentation. A classifier that ends in
-    a linear layer also has `features`, that layer's input. Other outputs keep the names that the model gives them.
+    `outputs` always has `logits`, the raw output whose meaning `task` names. A model that ends in a linear layer also
+    has `features`, that layer's input. Other outputs keep the names that the model gives them.
     """
 
     name: str
@@ -76,14 +79,12 @@ class ModelInfo:
     labels: tuple[str, ...]
     precision: Literal["fp32", "int8"] = "fp32"
     prepared: Mapping[str, Array] = field(default_factory=dict)  # made from calibration data; keys are "method/name"
+    task: str = "classify"
+    task_options: Mapping[str, Any] = field(default_factory=dict)  # JSON for the task, such as a detector's anchors
 
     @property
     def classes(self) -> int:
-        return self.outputs["logits"][0]
-
-    @property
-    def is_segmentation(self) -> bool:
-        return len(self.outputs["logits"]) == 3
+        return len(self.labels)
 
     @property
     def batch_norms(self) -> tuple[Layer, ...]:

@@ -44,6 +44,8 @@ def _learning_plans(info: ModelInfo, needs: Needs, wanted: Plan) -> Iterator[Pla
             for last in thrifty(replace(wanted, batch=batch, drop_weights=drop_weights)):
                 yield last
     layers = list(dict.fromkeys(parameter.layer for parameter in needs.trainable))
+    if needs.prefers == "early":
+        layers.reverse()
     for depth in _DEPTHS:
         kept = set(layers[int(len(layers) * (1 - depth)) :])
         yield replace(last, trainable=tuple(parameter for parameter in needs.trainable if parameter.layer in kept))
@@ -80,8 +82,9 @@ def _priced(model: Model, needs: Needs, plan: Plan, fixed: Mapping[str, int], th
         statistics = 2 * sum(layer.channels for layer in info.batch_norms)
         values = sum(parameter.size for parameter in plan.trainable)
         prepared = [array for key, array in info.prepared.items() if needs.prepared and key.startswith(needs.prepared)]
-        parts["frames"] *= needs.held_batches * plan.batch
-        parts["method"] = 4 * needs.value_copies * (values + statistics) + needs.extra_bytes
+        parts["frames"] *= needs.cameras * needs.held_batches * plan.batch
+        parts["method"] = needs.cameras * (4 * needs.value_copies * (values + statistics) + needs.extra_bytes)
+        parts["method"] += needs.job_bytes
         parts["method"] += needs.bytes_per_frame * plan.batch + sum(array.nbytes for array in prepared)
     for name, size in fixed.items():
         parts[name] = parts.get(name, 0) + size
@@ -103,8 +106,8 @@ def _summary(needs: Needs, plan: Plan) -> str:
         "32-bit working buffers": plan.half and not needs.half,
         "speed (activations are recomputed)": plan.replay > 0 and not needs.piecewise,
         "speed (weights are dropped after use)": plan.drop_weights,
-        f"training the first {len(needs.trainable) - len(plan.trainable)} of {len(needs.trainable)} tensors": learns
-        and plan.trainable != needs.trainable,
+        f"training the {'first' if needs.prefers == 'deep' else 'last'} {len(needs.trainable) - len(plan.trainable)} "
+        f"of {len(needs.trainable)} tensors": learns and plan.trainable != needs.trainable,
     }
     given_up = ", ".join(loss for loss, lost in losses.items() if lost) or "nothing"
     return f"{chosen} in {format_size(plan.planned_bytes)}; gave up {given_up}"

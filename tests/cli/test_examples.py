@@ -77,6 +77,6 @@ def test_the_service_starts_a_command_that_works(folder):
 
 
 def test_damaged_bundles_and_state_files_never_crash_their_readers(tiny_bundle):
-    command = [sys.executable, ROOT / "benchmarks/fuzz.py", tiny_bundle, "--cases", "100"]
+    command = [sys.executable, ROOT / "benchmarks/system/fuzz.py", tiny_bundle, "--cases", "100"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0 and done.stdout.count("refused") == 2, done.stdout + done.stderr

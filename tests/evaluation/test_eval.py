@@ -9,9 +9,9 @@ from torch import nn
 
 import edge_tta
 import stripes
-from edge_tta import memory
 from edge_tta.cli import main
 from edge_tta.evaluation import shifts
+from edge_tta.memory import system
 from edge_tta_runtime.errors import CeilingError, InputError
 from media import write_video
 
@@ -60,7 +60,7 @@ def test_the_command_sets_methods_beside_frozen_each_with_its_own_peak(bundle, t
     assert [part["score"] for part in frozen["conditions"]] == [true_accuracy(faint(4)), true_accuracy(IMAGES)]
     assert auto["conditions"][0]["gain_interval"][0] > 10
     assert (frozen["backward_share"], tent["backward_share"], tent["updates"]) == (0, 1, 15)
-    assert 20 << 20 < frozen["peak_bytes"] < tent["peak_bytes"] < memory.resident_bytes() / 2  # this one holds PyTorch
+    assert 20 << 20 < frozen["peak_bytes"] < tent["peak_bytes"] < system.resident_bytes() / 2  # this one holds PyTorch
     assert all(word in text for word in ("tent", "contrast:4") for text in (done.stdout, paths[1].read_text()))
 
 

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 import subjects
 from edge_tta.methods.augment import augmented
-from edge_tta.methods.dpal import first_tokens
+from edge_tta.methods.published.dpal import first_tokens
 from subjects import CLASSES, distance, tensors
 
 BATCH, LIMIT = 16, 0.4 * math.log(CLASSES)

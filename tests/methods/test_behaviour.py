@@ -13,7 +13,7 @@ from edge_tta.methods import Context, preparation
 from edge_tta.methods.augment import augmented
 from edge_tta.methods.batches import take
 from edge_tta.methods.losses import Prediction
-from edge_tta.methods.swr_nsp import NearestPrototype
+from edge_tta.methods.published.swr_nsp import NearestPrototype
 from edge_tta_runtime import planner
 from edge_tta_runtime.pytorch import TorchModel
 from subjects import distance, frames

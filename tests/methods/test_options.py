@@ -4,7 +4,7 @@ import pytest
 
 from edge_tta import InputError, methods
 from edge_tta.methods.batched import Descent
-from edge_tta.methods.tent import Tent
+from edge_tta.methods.published.tent import Tent
 
 
 @pytest.mark.parametrize("name", methods.NAMES)
@@ -15,7 +15,7 @@ def test_every_name_leads_to_its_method_with_defaults(name):
 
 
 def test_a_method_is_found_by_class_by_path_and_in_any_case():
-    assert methods.find(Tent) is methods.find("edge_tta.methods.tent:Tent") is methods.find(" TENT ") is Tent
+    assert methods.find(Tent) is methods.find("edge_tta.methods.published.tent:Tent") is methods.find(" TENT ") is Tent
 
 
 def test_a_subclass_does_not_take_its_parents_name():
@@ -27,7 +27,7 @@ def test_a_subclass_does_not_take_its_parents_name():
     [
         ("tnet", "no method 'tnet'. Choose auto, frozen"),
         ("absent.module:Method", "cannot load.*PYTHONPATH"),
-        ("edge_tta.methods.tent:Absent", "cannot load"),
+        ("edge_tta.methods.published.tent:Absent", "cannot load"),
         (":", "cannot load"),
         ("pathlib:Path", "not a method"),
         (None, "not a method"),

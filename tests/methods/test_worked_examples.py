@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from edge_tta.methods import cafa, dpal, eata, qmf, qmf_training, sar, surgeon, swr_nsp, swr_nsp_source, two_level
+from edge_tta.methods import qmf_training
 from edge_tta.methods.losses import Prediction, entropy_limit
 from edge_tta.methods.optimisers import Optimiser
-from edge_tta.methods.rotta import Bank
+from edge_tta.methods.published import cafa, dpal, eata, qmf, sar, surgeon, swr_nsp, swr_nsp_source, two_level
+from edge_tta.methods.published.rotta import Bank
 from edge_tta_runtime.engine import Storage
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from edge_tta_runtime.engine import Engine, Needs, Statistics
 from edge_tta_runtime.info import Array
 
+from ... import tasks
 from ..batches import count, take
 
 if TYPE_CHECKING:
@@ -57,7 +58,7 @@ class Reference:
         self._widths = np.array(widths[: -(-len(widths) // 4)], int)  # these layers respond to conditions, not content
         self._statistics, self._divergence, self.doubt = engine.source_statistics, _CLEAN_DIVERGENCE, _CLEAN_DOUBT
         self._scene_divergence = _SCENE_DIVERGENCE
-        if info.is_segmentation:  # its scenes are more alike, and there are no trials by scene to catch a false opening
+        if tasks.of(info).dense:  # its scenes are more alike, and there are no trials by scene to catch a false opening
             self._divergence, self._scene_divergence = 1.5 * _CLEAN_DIVERGENCE, _SCENE_DIVERGENCE / 2
         self.has_statistics = bool(widths)
         if "auto/frames" in prepared:

@@ -12,6 +12,7 @@ import numpy as np
 from edge_tta_runtime.engine import Batch, Engine, Recording, Statistics
 from edge_tta_runtime.info import Array, spans
 
+from ... import tasks
 from ..batches import count
 from ..losses import TINY, Prediction, mean_over
 from .evidence import EPSILON, Reference
@@ -110,7 +111,7 @@ class Teacher:
 
     def _shares(self, scenes: float) -> Array:
         """The batch's share of each layer's statistics. Deep layers respond to content, so they wait for variety."""
-        scenes *= _PIXEL_SCENES if self._engine.info.is_segmentation else 1
+        scenes *= _PIXEL_SCENES if tasks.of(self._engine.info).dense else 1
         deepest, sample = 0.5 * min(1, scenes / _BROAD), min(scenes, _MEMORY)
         return (sample / (sample + 4 + 12 * self._depth) * (1 - (1 - deepest) * self._depth)).astype(np.float32)
 

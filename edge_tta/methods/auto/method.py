@@ -12,6 +12,7 @@ import numpy as np
 from edge_tta_runtime.engine import Batch, Engine, Needs, Statistics, Storage
 from edge_tta_runtime.info import Array, ModelInfo
 
+from ... import tasks
 from ..base import Context, Method
 from ..batches import count, take
 from ..options import option
@@ -44,7 +45,7 @@ class Auto(Method):
     @classmethod
     def needs(cls, info: ModelInfo, options: Any) -> Needs:
         # Without batch norm the frames of a batch do not depend on each other, and a mask is a batch of pixels.
-        batch = options.batch_size or (16 if info.batch_norms and not info.is_segmentation else 4)
+        batch = options.batch_size or (16 if info.batch_norms and not tasks.of(info).dense else 4)
         restoring = BYTES_PER_VALUE * info.frame_bytes if options.restore and Restorer.suits(info) else 0
         return Needs(
             "gradients" if options.lr else "statistics",
@@ -67,7 +68,7 @@ class Auto(Method):
         self._teacher = Teacher(engine, self._reference, options.lr, self.gradient)
         self._tracker = Tracker(spread, self._teacher.untaught(), self._changed)
         self._watcher, self._faults = Watcher(spread), Faults(context.event)
-        self._gate, self._pace = Gate(self._reference, engine.info.is_segmentation, context.event), pace.Pace()
+        self._gate, self._pace = Gate(self._reference, self.task.dense, context.event), pace.Pace()
         restores = options.restore and Restorer.suits(engine.info) and engine.plan.level != "frozen"
         self._restorer = Restorer(engine.info.inputs[0]) if restores else None
         self._adapted = False  # whether the adapted model is answering
@@ -106,7 +107,7 @@ class Auto(Method):
             self._tried = None
         # A shot starts with the verdict on the whole condition, and in footage a trial then settles it. Masks have no
         # such trials: their confidence says too little.
-        by_scene = view.held and self._gate.is_contested and not self.engine.info.is_segmentation
+        by_scene = view.held and self._gate.is_contested and not self.task.dense
         self._serve(self._gate.is_open if view.cut or not by_scene else self._adapted, learnt)
         logits = frames.logits(index, self.values, self.statistics)
         if self._is_due_a_trial(view, learnt, by_scene) or (self._adapted and not np.isfinite(logits).all()):
@@ -170,17 +171,17 @@ class Auto(Method):
 
     def _admit(self, frame: Batch, seen: Glance, view: View, given: Answer) -> None:
         condition, info, plan = self._tracker.current, self.engine.info, self.engine.plan
-        scene, is_new = condition.scenes.number(seen.layout, info.is_segmentation and view.fresh)
+        scene, is_new = condition.scenes.number(seen.layout, self.task.dense and view.fresh)
         if not is_new:
             condition.take = view.take
         if view.fresh or not condition.profile.scenes:
             condition.profile.add(seen.signature)
-        if is_new and self._adapted and not info.is_segmentation:
+        if is_new and self._adapted and not self.task.dense:
             condition.trials.note_served(given)
         if view.fresh and self._pace.is_troubled(doubt(given)):
             self._pace.wake()
             condition.trials = Trials()
-        classes = 0 if info.is_segmentation else info.classes
+        classes = 0 if self.task.dense else info.classes
         if plan.level == "frozen" or (is_new and not condition.selects(given, classes, view.take)):
             return
         if is_new or view.fresh or scene in condition.waiting:

@@ -129,21 +129,16 @@ def describe(network: Network, labels: Sequence[str] | None, name: str) -> tuple
             "Load it with track_running_stats=True, as it was trained"
         )
     survey, outputs = _first_run(network)
-    if "logits" not in outputs or outputs["logits"].ndim not in (2, 4):
-        raise InputError(
-            "the module must return logits, shaped (frames, classes) or (frames, classes, height, width): "
-            "as a tensor, or in a dict under the key 'logits' or 'out'"
-        )
+    if "logits" not in outputs:
+        raise InputError("the module must return logits: as a tensor, or in a dict under the key 'logits' or 'out'")
     shapes = {key: tuple(value.shape[1:]) for key, value in outputs.items() if value.is_floating_point()}
     logits = outputs["logits"]
     network.gives_probabilities = bool((logits >= 0).all() and ((logits.sum(dim=1) - 1).abs() < 1e-4).all())
     network.head = survey.head(logits)
     if network.head is not None:
         shapes.setdefault("features", (survey.layers[network.head].input_size,))
-    classes = shapes["logits"][0]
-    if labels and len(labels) != classes:
-        raise InputError(f"{len(labels)} labels were given, but the module has {classes} classes. Give one for each")
-    labels = tuple(labels or map(str, range(classes)))
     layers = tuple(survey.layers.values())
-    info = ModelInfo(name, _fingerprint(network), network.inputs, shapes, survey.parameters(), layers, labels)
+    info = ModelInfo(
+        name, _fingerprint(network), network.inputs, shapes, survey.parameters(), layers, tuple(labels or ())
+    )
     return info, survey.statistics

@@ -1,0 +1,54 @@
+"""Does `auto` drift? A long stream of cycling shifts, and a short clip on a loop.
+
+python -m benchmarks.accuracy.soak MODEL.etta LABELLED_IMAGES [--frames 100000]
+"""
+
+import argparse
+import itertools
+
+import numpy as np
+
+import edge_tta
+from edge_tta.evaluation.datasets import open_dataset
+from edge_tta.evaluation.stream import USUAL, Stream, parse_conditions
+from edge_tta.memory import system
+
+CONDITION_FRAMES, CLIP_FRAMES, LOOPS = 1000, 400, 50
+
+
+def accuracy(adapter, frames):
+    return 100 * np.mean([adapter(frame.inputs).class_id == frame.data.labels[frame.item] for frame in frames])
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("bundle")
+    parser.add_argument("images")
+    parser.add_argument("--frames", type=int, default=100_000)
+    given = parser.parse_args()
+    with edge_tta.load(given.bundle, "frozen", threads=1) as frozen, edge_tta.load(given.bundle, threads=1) as auto:
+        data = open_dataset(given.images, auto.info)
+        conditions = parse_conditions(USUAL, None, data)
+        # The first lap comes again at the end, so that the two are scored on the same frames.
+        first = list(Stream(data, conditions, "shuffled", CONDITION_FRAMES))
+        laps = -(-given.frames // len(first))
+        print(f"frozen {accuracy(frozen, first):.1f}\nlap 1: {accuracy(auto, first):.1f}")
+        middle = iter(Stream(data, conditions, "shuffled", CONDITION_FRAMES, laps, seed=1))
+        for lap in range(2, laps + 1):
+            score = accuracy(auto, first if lap == laps else itertools.islice(middle, len(first)))
+            print(f"lap {lap}: {score:.1f}, {system.resident_bytes() / 2**20:.1f} MiB", flush=True)
+        print(auto.frames, "frames;", auto.report()["event_counts"])
+
+        for condition in conditions:
+            auto.reset()
+            clip = list(Stream(data, [condition], "video", CLIP_FRAMES))
+            scores = [accuracy(auto, clip) for _ in range(LOOPS)]
+            print(
+                f"looped clip, {condition.name}: frozen {accuracy(frozen, clip):.1f};",
+                *(f"loop {loop} {scores[loop - 1]:.1f};" for loop in (1, 2, 10, LOOPS)),
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()

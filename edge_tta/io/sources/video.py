@@ -1,0 +1,160 @@
+"""Video from files, pipes, cameras and the network."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections.abc import Iterator, Sequence
+
+import av
+
+from edge_tta_runtime.errors import InputError
+from edge_tta_runtime.info import Input
+
+from ...memory import system
+from ...preprocess import resizing
+from .base import QUEUED_FRAMES, Frame, Reading, Source
+from .decoder import Decoder
+from .media import Media
+
+_WAIT_SECONDS, _BEHIND_SECONDS = 0.001, 1.0
+
+
+class Video(Media):
+    medium = "video"
+    _decoder: Decoder
+
+    def __init__(self, place: str, spec: Input, reading: Reading) -> None:
+        if spec.shape[2] not in (1, 3):
+            raise InputError(f"the input {spec.name!r} has {spec.shape[2]} channels, and video has 3. Use a .npy file")
+        self.count = 0  # frames so far, whether served, strided over or damaged
+        self._time: float | None = None  # of the last whole frame
+        super().__init__(place, spec, reading)
+        stream, seconds = self.connection.stream, (self.connection.container.duration or 0) / 1e6
+        self.rate = float(stream.average_rate or stream.guessed_rate or 0) or None
+        if self.connection.container.format.name in ("h264", "hevc") and stream.guessed_rate:
+            self.rate = float(stream.guessed_rate)  # a bare stream's average is only the demuxer's default
+        if self.rate and self.rate >= 1000:
+            self.rate = None  # that is the clock of a recording with no steady rate
+        if not self.live:
+            self.total = len(range(0, stream.frames or round(seconds * (self.rate or 0)), reading.stride)) or None
+
+    def connected(self) -> None:
+        self._is_avi = self.connection.container.format.name == "avi"
+        if hasattr(self, "_decoder"):
+            self._decoder.close()
+        queued = (QUEUED_FRAMES + 4) * (self.spec.frame_bytes + 2 * self.reading.preview_side**2)
+        self._decoder = Decoder(self.connection, lambda size: self.need(size + queued))
+
+    def _timestamp(self, picture: av.VideoFrame, arrived: float) -> float:
+        # AVI stores the order of decoding only, and FFmpeg's guess at the order of showing is a frame late.
+        if picture.pts is not None and not (self._is_avi and self._decoder.reorders):
+            return float(picture.pts * self.connection.stream.time_base)
+        if self.live:
+            return arrived - self._began
+        interval = 1 / (self.rate or 25)
+        return (self.start_seconds if self._time is None else self._time + interval) + self._decoder.left_out * interval
+
+    def _report_damage(self, resumed: float | None) -> None:
+        """Account for the frames that were left out, so that later ones keep their numbers."""
+        decoder = self._decoder
+        lost = decoder.left_out
+        if resumed is not None and self.rate and not self.live:
+            before = self.start_seconds - 1 / self.rate if self._time is None else self._time
+            lost = max(0, round((resumed - before) * self.rate) - 1)
+        if decoder.damage:
+            what = f"skipped {lost} frames" if resumed is not None or self.live else "the rest cannot be read"
+            self.event("damaged", f"{self.name} is damaged at frame {self.count} ({decoder.damage}); {what}")
+            self.count += lost
+            self.skipped += lost
+        decoder.damage, decoder.left_out = "", 0
+
+    def _fit(self, picture: av.VideoFrame, arrived: float) -> Frame | None:
+        decoder = self._decoder
+        seconds = self._timestamp(picture, arrived)
+        if (decoder.damage or decoder.left_out) and not decoder.is_before_damage:
+            self._report_damage(seconds)
+        number, self._time = self.count, seconds
+        self.count += 1
+        if number % self.reading.stride:
+            return None
+        shape = decoder.orientation, decoder.pixel_aspect
+        preview = None
+        if self.reading.preview_side:
+            whole = self.preview_spec(*resizing.turned((picture.width * shape[1], picture.height), shape[0]))
+            preview = resizing.fit_video_frame(picture, whole, *shape)
+        return Frame(number, self._time, resizing.fit_video_frame(picture, self.spec, *shape), None, preview, arrived)
+
+    def _keeping_up(self) -> Iterator[av.Packet]:
+        """A live source's packets. A decoder that never has to wait is falling behind, so its backlog is skipped."""
+        packets, calm, drained = iter(self.connection), time.monotonic(), True
+        skipping = False
+        while True:
+            asked, busy = time.monotonic(), time.thread_time()
+            if (packet := next(packets, None)) is None:
+                return
+            now = time.monotonic()
+            if now - asked - (time.thread_time() - busy) > _WAIT_SECONDS or now - calm > 2 * _BEHIND_SECONDS:
+                calm, drained = now, True
+            elif now - calm > _BEHIND_SECONDS:
+                skipping, drained = True, False
+            skipping = skipping and not (drained and packet.is_keyframe)
+            if skipping:
+                self.dropped += 1
+                self.count += 1
+            else:
+                yield packet
+
+    def frames(self) -> Iterator[Frame]:
+        connection, decoder = self.connection, self._decoder
+        self._began = time.monotonic()
+        for packet in itertools.chain(self._keeping_up() if self.live else connection, [None]):
+            arrived = time.monotonic()
+            if connection.damage:
+                decoder.note_damage(connection.damage, None if packet is None else packet.dts)
+                connection.damage = ""
+            for picture in decoder.decode(packet):
+                frame = self._fit(picture, arrived)
+                del picture  # or the decoder would need one more buffer
+                if frame is not None:
+                    yield frame
+            if self.stopping.is_set():
+                return
+        if self._time is None and not self.live:
+            raise connection.undecodable()
+        self._report_damage(None)
+
+
+class Playlist(Source):
+    """Video files, one after another. Frame numbers run on; timestamps are each file's own."""
+
+    def __init__(self, name: str, files: Sequence[str], spec: Input, reading: Reading) -> None:
+        super().__init__(name, spec, reading)
+        self.files = files
+        for path in files:
+            try:
+                first = Video(path, spec, reading)
+            except InputError:
+                if path == files[-1]:
+                    raise
+            else:
+                self.decoder_bytes, self.rate = first.decoder_bytes, first.rate
+                first.connection.close()
+                break
+
+    def __iter__(self) -> Iterator[Frame]:
+        start = 0
+        for path in self.files:
+            system.release()  # the last file's decoder
+            try:
+                video = Video(path, self.spec, self.reading)
+                self.need(video.decoder_bytes)
+                video.reserve, video.event, video.stopping = self.need, self.event, self.stopping
+                for frame in video:
+                    yield frame._replace(number=start + frame.number, file=path)
+            except InputError as error:
+                self.event("damaged", f"skipped a file: {error}")
+            else:
+                start += video.count
+                self.skipped += video.skipped
+                del video

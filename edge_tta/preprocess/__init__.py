@@ -1,0 +1,1 @@
+"""From a caller's frame to the pixels that a model takes."""

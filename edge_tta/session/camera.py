@@ -1,0 +1,210 @@
+"""One stream of frames, with what has been learnt from it."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import os
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+from numpy.random import default_rng  # now, so that its libraries are counted before the plan is made
+
+from edge_tta_runtime.engine import Batch, Plan
+from edge_tta_runtime.errors import InputError
+from edge_tta_runtime.info import ModelInfo
+
+from ..methods import Context, Method
+from ..methods.batches import completed
+from ..preprocess import frames
+from ..tasks import Result, Task
+from ..tasks.result import stacked
+from . import report, state
+from .adapted_state import AdaptedState
+from .history import History
+from .runtime import Runtime
+
+
+class Camera:
+    """Made by `adapter.camera(name)`; an adapter is also a camera itself. Any thread may call it; calls take turns."""
+
+    def __init__(
+        self, runtime: Runtime, name: str | None, seed: int, bgr: bool, compare: bool, crop: Sequence[int] | None
+    ) -> None:
+        self.crop = None if crop is None else frames.region(crop)
+        self.name, self.seed, self.compare = name, seed, compare
+        self._runtime, self._bgr = runtime, bgr
+        self.history = History(self._sample, name)
+        self.context = Context(default_rng(seed), self.event, partial(runtime.scheduler.submit, self))
+        self._method: Method | None = None
+        # With no method, all that has been learnt. With one, what it learnt under earlier plans and cannot use now.
+        self._resting = AdaptedState()
+        self._last_report: dict[str, Any] = {}
+
+    @property
+    def info(self) -> ModelInfo:
+        return self._runtime.info
+
+    @property
+    def task(self) -> Task:
+        return self._runtime.task
+
+    @property
+    def options(self) -> Any:
+        return self._runtime.options
+
+    @property
+    def threads(self) -> int:
+        return self._runtime.governor.threads
+
+    @property
+    def plan(self) -> Plan:
+        return self._runtime.governor.plan
+
+    @property
+    def frames(self) -> int:
+        return self.history.frames
+
+    @property
+    def ceiling_bytes(self) -> int:
+        """The ceiling that was asked for, or else what the machine has room for."""
+        return self._runtime.ceiling.explicit_bytes or self._runtime.governor.limit_bytes
+
+    @property
+    def peak_bytes(self) -> int:
+        """The measured peak, counted as the ceiling is."""
+        if self._last_report and not self._runtime.ceiling.whole_process:
+            return int(self._last_report["peak_bytes"])
+        return self._runtime.ceiling.usage().peak_bytes
+
+    @property
+    def method(self) -> Method:
+        """The method at work, under the plan in force."""
+        with self._runtime.turn():
+            if self not in self._runtime.cameras:
+                self._runtime.admit(self)
+            return self._method or self._start(self._resting)
+
+    def __call__(self, frame: Any) -> Result:
+        """Answer a frame, a batch of frames, or a mapping of input names to either, and adapt on it."""
+        runtime, scheduler = self._runtime, self._runtime.scheduler
+        with runtime.turn():
+            start = time.perf_counter()
+            scheduler.collect()
+            runtime.governor.reserve("input", runtime.input_cost.bytes_for(frame), runtime.frames, not runtime.frames)
+            runtime.follow_plan(runtime.governor.review(runtime.frames) or "a larger input arrived")
+            method = self.method
+            batch, geometries, single = frames.prepare(frame, self.info, self._bgr, self.crop)
+            stalled = scheduler.inline_seconds
+            logits, adapted = method.answer_any(batch)
+            results = [
+                dataclasses.replace(self.task.result(raw, geometry), logits=raw, adapted=bool(flag), geometry=geometry)
+                for raw, geometry, flag in zip(logits, geometries, adapted, strict=True)
+            ]
+            answer = results[0] if single else stacked(results, logits)
+            if self.compare:
+                answer = self._beside_frozen(answer, results, batch, single)
+            end = time.perf_counter()
+            scheduler.served(end - start - (scheduler.inline_seconds - stalled))
+            runtime.frames += len(results)
+            self.history.answered(results, self.task, start, end)
+            return answer
+
+    def _beside_frozen(self, answer: Result, results: list[Result], batch: Batch, single: bool) -> Result:
+        if not any(result.adapted for result in results):
+            self.history.compared(len(results), 0)
+            return dataclasses.replace(answer, frozen=answer)
+        engine = self.method.engine
+        logits = engine.predict(completed(batch, self.info), engine.source_values, engine.source_statistics)["logits"]
+        frozen = [
+            dataclasses.replace(self.task.result(raw, own.geometry), logits=raw, geometry=own.geometry)
+            for raw, own in zip(logits, results, strict=True)
+        ]
+        self.history.compared(len(results), sum(map(self.task.differ, results, frozen)))
+        return dataclasses.replace(answer, frozen=frozen[0] if single else stacked(frozen, logits))
+
+    def stream(self, source: Iterable[Any]) -> Iterator[Result]:
+        """Answer each frame of any iterable."""
+        return map(self, source)
+
+    def event(self, kind: str, message: str, level: int = logging.INFO) -> None:
+        """Log something that happened, and show it in reports."""
+        self.history.event(kind, message, level)
+
+    def reserve(self, name: str, size: int | str) -> None:
+        """Set bytes aside under the ceiling, before taking them. Steps down to make room, or raises `CeilingError`."""
+        with self._runtime.turn():
+            self._runtime.governor.reserve(name, size, self._runtime.frames)
+            self._runtime.follow_plan(f"the {name} needs more memory")
+
+    def reset(self) -> None:
+        """Forget all that has been learnt."""
+        with self._runtime.turn():
+            self._runtime.scheduler.abandon(self)
+            self.context.rng = default_rng(self.seed)
+            self._method, self._resting = None, AdaptedState()
+
+    def save_state(self, path: str | os.PathLike[str], *, frames: bool = False) -> None:
+        """Write what has been learnt, atomically. Camera frames that the method holds go in only with `frames`."""
+        with self._runtime.turn():
+            if not self._resting.arrays:
+                _ = self.method
+            learnt = self._learnt()
+            details = {"parameters": [parameter.name for parameter in learnt.parameters]}
+            state.save(path, self.info, self._runtime.method.name, learnt.arrays, details, include_frames=frames)
+
+    def load_state(self, path: str | os.PathLike[str]) -> None:
+        """Continue from a file that `save_state` wrote for the same model and method, under any ceiling."""
+        with self._runtime.turn():
+            _ = self.method
+            saved = state.load(path, self.info, self._runtime.method.name)
+            self._runtime.scheduler.abandon(self)
+            try:
+                self._start(AdaptedState.named(saved.arrays, saved.details["parameters"], self.info))
+            except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+                raise InputError(
+                    f"the state in {path} does not suit these options ({error}). Use those that it was saved with"
+                ) from error
+
+    def report(self) -> dict[str, Any]:
+        """Figures of the run so far, ready for JSON or `edge_tta.reports.write`. It still works after `close`."""
+        with self._runtime.turn(even_closed=True):
+            return {**(self._last_report or report.describe(self, self._runtime)), "peak_bytes": self.peak_bytes}
+
+    def __repr__(self) -> str:
+        doing = "closed" if self._runtime.closed else self.plan.summary
+        return f"<edge_tta.{type(self).__name__} {self._runtime.method.name} on {self.info.name}: {doing}>"
+
+    def park(self) -> None:
+        """Put what has been learnt aside, in a form that no engine is needed for."""
+        self._resting, self._method = self._learnt(), None
+
+    def retire(self) -> None:
+        self._last_report = self.report()
+        self._method, self._resting = None, AdaptedState()
+
+    def _learnt(self) -> AdaptedState:
+        if self._method is None:
+            return self._resting
+        learnt = AdaptedState(self._method.state(), self._method.engine.plan.trainable)
+        known = {*learnt.parameters, *self._resting.parameters}
+        if len(known) == len(learnt.parameters):
+            return learnt.over(self._resting, learnt.parameters)
+        return learnt.over(self._resting, tuple(parameter for parameter in self.info.parameters if parameter in known))
+
+    def _start(self, learnt: AdaptedState) -> Method:
+        engine = self._runtime.engine()
+        method = self._runtime.method(engine, self.options, self.context)
+        if learnt.arrays:
+            fresh = AdaptedState(method.state(), engine.plan.trainable).without_frames()
+            method.restore(learnt.over(fresh, engine.plan.trainable).arrays)
+        # Whole weight matrices are what a step down has to be rid of; everything else is small enough to keep.
+        resting = learnt.without_frames().only({p for p in learnt.parameters if p.kind != "weight"})
+        self._method, self._resting = method, resting
+        return method
+
+    def _sample(self) -> dict[str, int]:
+        usage = self._runtime.ceiling.usage()
+        return {"resident_bytes": usage.resident_bytes, "peak_bytes": usage.peak_bytes, "updates": self.context.updates}
