@@ -61,6 +61,18 @@ def floats(context: click.Context, option: click.Parameter, text: str | None) ->
 def description(command: Callable[..., Any]) -> Callable[..., Any]:
     """The options that describe a model which is not yet a bundle."""
     for option in (
+        click.option("--name", metavar="TEXT", help="What reports and metrics call it."),
+        click.option(
+            "--resize",
+            type=click.Choice(["crop", "stretch", "letterbox"]),
+            help="How frames are fitted to its input [default: its library's way, or else its task's].",
+        ),
+        click.option(
+            "--task",
+            metavar="TASK",
+            help="classify, multilabel, segment, detect, regress, or package.module:Class [default: what the model "
+            "shows].",
+        ),
         click.option("--labels", metavar="FILE", help="Its class names, one a line."),
         click.option("--std", callback=floats, metavar="R,G,B", help="The deviation that it divides pixels by."),
         click.option("--mean", callback=floats, metavar="R,G,B", help="The mean that it takes from pixels in [0, 1]."),

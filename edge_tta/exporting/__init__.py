@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from edge_tta_runtime.errors import InputError
+
+if TYPE_CHECKING:
+    from ..tasks import Task
 
 PathLike = str | os.PathLike[str]
 
@@ -21,6 +24,9 @@ def export(
     std: Sequence[float] | None = None,
     labels: Sequence[str] | PathLike | None = None,
     inputs: Mapping[str, Any] | None = None,
+    task: str | type[Task] | None = None,
+    resize: Literal["crop", "stretch", "letterbox"] | None = None,
+    name: str | None = None,
     trainable: str | Sequence[str] | None = None,
     precision: Literal["fp32", "int8"] = "fp32",
     calibrate: Any = None,
@@ -54,7 +60,18 @@ def export(
     if not os.path.isdir(os.path.dirname(os.path.abspath(path))):
         raise InputError(f"cannot write {path}: its folder does not exist. Make it, or choose another path")
 
-    source = opening.resolve(model, weights=weights, size=size, mean=mean, std=std, labels=labels, inputs=inputs)
+    source = opening.resolve(
+        model,
+        weights=weights,
+        size=size,
+        mean=mean,
+        std=std,
+        labels=labels,
+        inputs=inputs,
+        task=task,
+        resize=resize,
+        name=name,
+    )
     prepare = [prepare] if isinstance(prepare, str) else list(prepare)
     if format == "bundle":
         bundles.write(source, path, trainable, precision, calibrate, prepare)

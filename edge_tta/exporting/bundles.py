@@ -9,21 +9,16 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from edge_tta_runtime import bundle
-from edge_tta_runtime.info import ModelInfo
 from edge_tta_runtime.sizes import format_size
 
-from .. import tasks
 from ..methods import preparation
+from ..models.inputs import summary
 from ..models.opening import Source
 from . import calibration, checks, trainable
 from .graphs import drop_final_softmax, to_onnx
 from .lowering import lower
 
 log = logging.getLogger("edge_tta")
-
-
-def _labelled(info: ModelInfo, source: Source) -> ModelInfo:
-    return tasks.assign(info, source.task, source.labels, source.task_options)
 
 
 def write(
@@ -38,7 +33,7 @@ def write(
     traced = to_onnx(source, prepare)
     chosen = trainable.select(traced.parameters, choices, extra)
     model = lower(traced.proto, traced.info, chosen)
-    _labelled(model.info, source)
+    source.settle(model.info)
     checks.check_rules(model)
     log.info("checking outputs and gradients")
     if traced.module is None:
@@ -49,7 +44,7 @@ def write(
         log.info("the model ends in a softmax; the bundle gives the logits before it")
         model = lower(traced.proto, traced.info, chosen)
     exact = model
-    exact.info = info = _labelled(model.info, source)
+    exact.info = info = source.settle(model.info)
     if calibrate is not None or prepare:
         frames, classes = (None, None) if calibrate is None else calibration.read(calibrate, info)
         info = replace(info, prepared=preparation.compute(exact, prepare, frames, classes))
@@ -60,3 +55,4 @@ def write(
     bundle.write(path, model)
     values = sum(each.size for each in info.parameters)
     log.info("wrote %s (%s): %d trainable values", os.fspath(path), format_size(os.path.getsize(path)), values)
+    log.info("%s", summary(info))

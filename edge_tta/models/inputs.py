@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from edge_tta_runtime.errors import InputError
-from edge_tta_runtime.info import MAX_SIDE, Array, Input
+from edge_tta_runtime.info import MAX_SIDE, Array, Input, ModelInfo
 
 
 def _image(name: str, size: Any = None, mean: Any = None, std: Any = None, channels: int = 0, **rest: Any) -> Input:
@@ -73,6 +73,23 @@ def describe(
                 f"cannot read the input {name!r}: {error}. Give a tensor's shape, or an image's size, mean and std"
             ) from error
     return tuple(found)
+
+
+def _in_words(spec: Input) -> str:
+    if spec.kind == "tensor":
+        return f"a tensor of {'x'.join(map(str, spec.shape))}"
+    rows, columns, channels = spec.shape
+    mean, std = (",".join(f"{value:.4g}" for value in values) for values in (spec.mean, spec.std))
+    margin = "" if spec.crop_fraction == 1 else f", keeping the central {spec.crop_fraction:.4g}"
+    colours = "RGB" if channels == 3 else "grey"
+    return f"{rows}x{columns} {colours}, resize {spec.resize} ({spec.interpolation}{margin}), mean {mean}, std {std}"
+
+
+def summary(info: ModelInfo) -> str:
+    """The task and the preprocessing, for the user to hold against how the model was trained."""
+    shown = ", ".join(info.labels[:3]) + ", ..." * (info.classes > 3)
+    task = f"task: {info.task}" + (f", {info.classes} label(s): {shown}" if info.labels else "")
+    return "\n".join([task, *(f"input {spec.name!r}: {_in_words(spec)}" for spec in info.inputs)])
 
 
 def examples(inputs: Sequence[Input], frames: int = 1) -> dict[str, Array]:
