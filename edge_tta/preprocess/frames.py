@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +15,46 @@ from edge_tta_runtime.info import Array, Input, ModelInfo
 from edge_tta_runtime.sizes import MIB
 
 from . import resizing
-from .geometry import Geometry
+from .geometry import Fitted, Geometry
+
+__all__ = ["Fitted", "Prepared", "as_batch", "convert", "count", "prepare", "region", "working_bytes"]
+
+
+class Prepared(NamedTuple):
+    batch: Batch
+    geometries: list[Geometry]  # of each frame's first image input
+    single: bool
+
+
+class Converted(NamedTuple):
+    """One input's part of `Prepared`."""
+
+    array: Array
+    geometries: list[Geometry]
+    single: bool
+
+
+def region(crop: Sequence[int]) -> tuple[int, int, int, int]:
+    """A caller's `crop`, checked."""
+    try:
+        left, top, right, bottom = map(operator.index, crop)
+    except (TypeError, ValueError):
+        raise InputError(f"crop takes four whole numbers of pixels: left, top, right, bottom. Got {crop!r}") from None
+    if not (0 <= left < right and 0 <= top < bottom):
+        raise InputError(
+            f"the crop {left},{top},{right},{bottom} is empty or starts outside the frame. "
+            "Give its left, top, right and bottom, not its width and height"
+        )
+    return left, top, right, bottom
+
+
+def count(frame: Any) -> int:
+    """How many frames a caller's value holds."""
+    if isinstance(frame, Fitted):
+        return count(frame.pixels)
+    if isinstance(frame, Mapping):
+        return max(map(count, frame.values()), default=1)
+    return len(frame) if isinstance(frame, list | tuple) or getattr(frame, "ndim", 0) == 4 else 1
 
 
 def working_bytes(frame: Any, info: ModelInfo) -> int:
@@ -46,7 +87,12 @@ def _as_array(value: Any) -> Array:
     return array
 
 
-def _tensors(value: Any, spec: Input) -> tuple[Array, bool]:
+def _whole(spec: Input) -> Geometry:
+    rows, columns = (*spec.shape, 1)[:2]
+    return Geometry.whole(columns, rows)
+
+
+def _tensors(value: Any, spec: Input) -> Converted:
     array = _as_array(value)
     single = array.shape == spec.shape
     if not single and array.shape[1:] != spec.shape:
@@ -54,7 +100,8 @@ def _tensors(value: Any, spec: Input) -> tuple[Array, bool]:
     array = np.ascontiguousarray(array, np.float32)
     if not np.isfinite(array).all():
         raise InputError(f"the input {spec.name!r} holds NaN or infinity. Pass None for an input that is missing")
-    return array[None] if single else array, single
+    batch = array[None] if single else array
+    return Converted(batch, [_whole(spec)] * len(batch), single)
 
 
 def _checked_pixels(value: Any, spec: Input) -> tuple[Array, bool]:
@@ -76,63 +123,73 @@ def _checked_pixels(value: Any, spec: Input) -> tuple[Array, bool]:
     return (array[None], True) if array.ndim == 3 else (array, False)
 
 
-def _images(value: Any, spec: Input, bgr: bool) -> tuple[Array, bool]:
+def _images(value: Any, spec: Input, bgr: bool) -> Converted:
     if hasattr(value, "getbands"):  # a PIL image, told without importing Pillow
         if 0 in value.size:
             raise InputError(f"the image is empty: its size is {value.size}")
         resizing.check_size(*value.size)
-        return resizing.fit_image(value, spec)[None], True
+        return convert(resizing.fit_image(value, spec), spec)
     if isinstance(value, list | tuple) and value and not isinstance(value[0], list | tuple | int | float):
-        return np.concatenate([_images(item, spec, bgr)[0] for item in value]), False
+        return _gathered(value, spec, bgr)
     array, single = _checked_pixels(value, spec)
-    if array.shape[1:] == spec.shape and not bgr:
-        return np.ascontiguousarray(array), single
+    if array.shape[1:] == spec.shape and not bgr and not spec.region:
+        return Converted(np.ascontiguousarray(array), [_whole(spec)] * len(array), single)
     if len(array) == 1:
-        return resizing.fit_array(array[0], spec, bgr=bgr)[None], single
-    batch = np.empty((len(array), *spec.shape), np.uint8)
-    for index, pixels in enumerate(array):
-        batch[index] = resizing.fit_array(pixels, spec, bgr=bgr)
-    return batch, single
+        return convert(resizing.fit_array(array[0], spec, bgr=bgr), spec)._replace(single=single)
+    return _gathered(array, spec, bgr)
 
 
-def convert(value: Any, spec: Input, bgr: bool = False) -> tuple[Array, bool]:
-    """One input's part of `as_batch`."""
+def _gathered(items: Any, spec: Input, bgr: bool) -> Converted:
+    """Each item goes straight to its place, so that the batch is never held twice."""
+    batch = np.empty((sum(map(count, items)), *spec.shape), np.uint8)
+    geometries: list[Geometry] = []
+    for item in items:
+        part = convert(item, spec, bgr)
+        batch[len(geometries) :][: len(part.array)] = part.array
+        geometries += part.geometries
+    return Converted(batch, geometries, False)
+
+
+def _located(found: Converted, geometry: Geometry | list[Geometry] | None) -> Converted:
+    if geometry is None:
+        return found
+    return found._replace(geometries=[geometry] * len(found.array) if isinstance(geometry, Geometry) else geometry)
+
+
+def convert(value: Any, spec: Input, bgr: bool = False) -> Converted:
+    if isinstance(value, Fitted):
+        return _located(convert(value.pixels, replace(spec, region=None) if spec.region else spec), value.geometry)
     return _images(value, spec, bgr) if spec.kind == "image" else _tensors(value, spec)
 
 
-def as_batch(frame: Any, info: ModelInfo, bgr: bool = False) -> tuple[Batch, bool]:
-    """The batch, and whether `frame` was a single frame. The batch may be a view of the caller's array.
+def prepare(frame: Any, info: ModelInfo, bgr: bool = False, crop: tuple[int, int, int, int] | None = None) -> Prepared:
+    """The batch may be a view of the caller's array.
 
     A model with several inputs takes a mapping by name. An input that is absent, or None, is left out.
     """
-    if len(info.inputs) == 1 and not isinstance(frame, Mapping):
-        array, single = convert(frame, info.inputs[0], bgr)
-        return {info.inputs[0].name: array}, single
     names = [spec.name for spec in info.inputs]
+    if isinstance(frame, Fitted) and isinstance(frame.pixels, Mapping):
+        frame = {name: Fitted(value, frame.geometry) for name, value in frame.pixels.items() if value is not None}
+    specs = [replace(spec, region=crop) for spec in info.inputs] if crop else info.inputs
+    if len(specs) == 1 and not isinstance(frame, Mapping):
+        array, geometries, single = convert(frame, specs[0], bgr)
+        return Prepared({names[0]: array}, geometries, single)
     if not isinstance(frame, Mapping) or not set(frame) <= set(names):
         given = f"not {list(frame)}" if isinstance(frame, Mapping) else "so pass a dictionary with those keys"
         raise InputError(f"the model's inputs are {names}, {given}")
-    found = {s.name: convert(frame[s.name], s, bgr) for s in info.inputs if frame.get(s.name) is not None}
-    if not found:
+    given_specs = [spec for spec in specs if frame.get(spec.name) is not None]
+    if not given_specs:
         raise InputError(f"every input is missing. Pass at least one of {names}")
-    counts = {name: len(array) for name, (array, _) in found.items()}
+    found = {spec.name: convert(frame[spec.name], spec, bgr) for spec in given_specs}
+    counts = {name: len(part.array) for name, part in found.items()}
     if len(set(counts.values())) > 1:
         raise InputError(f"the inputs hold different numbers of frames: {counts}")
-    return {name: array for name, (array, _) in found.items()}, all(single for _, single in found.values())
+    leading = min(given_specs, key=lambda spec: spec.kind != "image")
+    batch = {name: part.array for name, part in found.items()}
+    return Prepared(batch, found[leading.name].geometries, all(part.single for part in found.values()))
 
 
-class Prepared(NamedTuple):
-    batch: Batch
-    geometries: list[Geometry]  # of each frame's first image input
-    single: bool
-
-
-def region(crop: Sequence[int]) -> tuple[int, int, int, int]:
-    left, top, right, bottom = map(int, crop)
-    return left, top, right, bottom
-
-
-def prepare(frame: Any, info: ModelInfo, bgr: bool = False, crop: tuple[int, int, int, int] | None = None) -> Prepared:
-    batch, single = as_batch(frame, info, bgr)
-    rows, columns = (*info.inputs[0].shape, 1)[:2]
-    return Prepared(batch, [Geometry.whole(columns, rows)] * len(next(iter(batch.values()))), single)
+def as_batch(frame: Any, info: ModelInfo, bgr: bool = False) -> tuple[Batch, bool]:
+    """`prepare`, for a caller that needs no geometry."""
+    batch, _, single = prepare(frame, info, bgr)
+    return batch, single

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import mmap
 import struct
 import threading
@@ -13,13 +12,14 @@ import numpy as np
 from edge_tta_runtime.errors import InputError
 from edge_tta_runtime.info import Array, Input
 
+from .geometry import Fitted, Placement, place
+
 if TYPE_CHECKING:
     from av import VideoFrame
     from PIL.Image import Image
 
 MAX_SIDE = 32768
 MAX_PIXELS = 1 << 27  # four times 8K
-MAX_ASPECT = 64  # the long side is scaled before it is cropped, so a sliver would grow without bound
 STRIP_PIXELS = 1 << 19  # larger images are converted a strip at a time, never copied whole
 
 _EXIF_ORIENTATION = 0x0112
@@ -38,20 +38,9 @@ def check_size(width: int, height: int, name: str = "the frame") -> None:
         )
 
 
-def scaled_size(width: float, height: float, spec: Input) -> tuple[int, int]:
-    """The (width, height) that an upright picture is scaled to before its centre is cut out, as timm has it."""
-    rows, columns = spec.shape[:2]
-    if (round(height), round(width)) == (rows, columns):
-        return columns, rows
-    rows, columns = math.floor(rows / spec.crop_fraction), math.floor(columns / spec.crop_fraction)
-    if spec.resize == "stretch":
-        return columns, rows
-    if max(width, height) > MAX_ASPECT * min(width, height):
-        raise InputError(f"a frame of {width:.0f}x{height:.0f} is over {MAX_ASPECT} times as long as wide. Crop it")
-    if rows != columns:
-        ratio = min(height / rows, width / columns)
-        return round(width / ratio), round(height / ratio)
-    return (int(rows * width / height), rows) if width > height else (rows, int(rows * height / width))
+def scaled_size(width: int, height: int, spec: Input) -> tuple[int, int]:
+    rows, columns = place(width, height, spec).size
+    return columns, rows
 
 
 def turned(size: tuple[Any, Any], orientation: int) -> tuple[Any, Any]:
@@ -72,14 +61,13 @@ def crop_window(width: int, height: int, spec: Input) -> tuple[slice, slice]:
     return slice(top, top + spec.shape[0]), slice(left, left + spec.shape[1])
 
 
-def _finish(planes: list[Array], spec: Input, orientation: int) -> Array:
-    window = crop_window(*turned(planes[0].shape[::-1], orientation), spec)
-    pixels = np.empty((*spec.shape[:2], len(planes)), np.uint8)
+def _finish(planes: list[Array], spec: Input, placement: Placement, orientation: int = 1) -> Fitted:
+    pixels = np.full((*spec.shape[:2], len(planes)), spec.fill if spec.resize == "letterbox" else 0, np.uint8)
     for channel, plane in enumerate(planes):
-        pixels[..., channel] = upright(plane, orientation)[window]
+        pixels[(*placement.target, channel)] = upright(plane, orientation)[placement.kept]
     if spec.shape[2] == 1 and len(planes) == 3:
-        return (pixels @ _LUMA + 0.5).astype(np.uint8)[..., None]
-    return pixels
+        pixels = (pixels @ _LUMA + 0.5).astype(np.uint8)[..., None]
+    return Fitted(pixels, placement.geometry)
 
 
 def _scale(frame: VideoFrame, width: int, height: int, spec: Input) -> list[Array]:
@@ -95,9 +83,15 @@ def _scale(frame: VideoFrame, width: int, height: int, spec: Input) -> list[Arra
     return [red, green, blue]
 
 
-def fit_video_frame(frame: VideoFrame, spec: Input, orientation: int = 1, pixel_aspect: float = 1.0) -> Array:
-    size = scaled_size(*turned((frame.width * pixel_aspect, frame.height), orientation), spec)
-    return _finish(_scale(frame, *turned(size, orientation), spec), spec, orientation)
+def fit_video_frame(frame: VideoFrame, spec: Input, orientation: int = 1, pixel_aspect: float = 1.0) -> Fitted:
+    if spec.region:
+        return fit_array(frame.to_ndarray(format="rgb24"), spec, orientation, pixel_aspect=pixel_aspect)
+    placement = _place(frame.width, frame.height, spec, orientation, pixel_aspect)
+    return _finish(_scale(frame, *turned(placement.size[::-1], orientation), spec), spec, placement, orientation)
+
+
+def _place(width: int, height: int, spec: Input, orientation: int, pixel_aspect: float = 1.0) -> Placement:
+    return place(*turned((width, height), orientation), spec, 1 / pixel_aspect if orientation > 4 else pixel_aspect)
 
 
 def has_plain_rows(pixels: Array) -> bool:
@@ -108,14 +102,15 @@ def has_plain_rows(pixels: Array) -> bool:
     return pixels.shape[1] % 16 == 0 or -(pixels[-1].ctypes.data + pixels[-1].nbytes) % mmap.PAGESIZE >= _OVERREAD_BYTES
 
 
-def fit_array(pixels: Array, spec: Input, orientation: int = 1, bgr: bool = False) -> Array:
+def fit_array(pixels: Array, spec: Input, orientation: int = 1, bgr: bool = False, pixel_aspect: float = 1.0) -> Fitted:
     """`pixels` is uint8 (height, width, channels): grey, colour, colour with alpha, or as many as the model takes."""
+    placement = _place(pixels.shape[1], pixels.shape[0], spec, orientation, pixel_aspect)
+    pixels, size = upright(pixels, orientation)[placement.region], placement.size[::-1]
     height, width, channels = pixels.shape
-    size = turned(scaled_size(*turned((width, height), orientation), spec), orientation)
     colour = spec.shape[2] in (1, 3)
     if size == (width, height):
         order = range(channels) if not colour else (0, 0, 0) if channels == 1 else (2, 1, 0) if bgr else (0, 1, 2)
-        return _finish([pixels[..., channel] for channel in order], spec, orientation)
+        return _finish([pixels[..., channel] for channel in order], spec, placement)
 
     from av import VideoFrame
 
@@ -134,7 +129,7 @@ def fit_array(pixels: Array, spec: Input, orientation: int = 1, bgr: bool = Fals
         if channels == 3 and pixels.strides[2] == -1:  # `frame[..., ::-1]` needs no copy
             pixels, bgr = pixels[..., ::-1], not bgr
         planes = scale(pixels, ("bgr" if bgr else "rgb") + ("24" if channels == 3 else "a"))
-    return _finish(planes, spec, orientation)
+    return _finish(planes, spec, placement)
 
 
 def exif_orientation(image: Image) -> int:
@@ -157,7 +152,7 @@ def _rgb(image: Image) -> Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def fit_image(image: Image, spec: Input, full_size: tuple[int, int] | None = None, shrunk: int = 1) -> Array:
+def fit_image(image: Image, spec: Input, full_size: tuple[int, int] | None = None, shrunk: int = 1) -> Fitted:
     """Fit a Pillow image. A JPEG may have been decoded at `1 / shrunk` of its `full_size`."""
     from PIL import Image
 
@@ -167,10 +162,11 @@ def fit_image(image: Image, spec: Input, full_size: tuple[int, int] | None = Non
         return fit_array(np.asarray(image), spec, exif_orientation(image))
     image.load()
     orientation = exif_orientation(image)
-    if shrunk == 1 and image.width * image.height <= STRIP_PIXELS:
+    if shrunk == 1 and (spec.region or image.width * image.height <= STRIP_PIXELS):
         return fit_array(np.asarray(_rgb(image)), spec, orientation)
     full_width, full_height = full_size if full_size and shrunk > 1 else image.size
-    width, height = turned(scaled_size(*turned((full_width, full_height), orientation), spec), orientation)
+    placement = _place(full_width, full_height, spec, orientation)
+    width, height = turned(placement.size[::-1], orientation)
     resample = Image.Resampling[spec.interpolation.upper()]
     narrow = Image.new("RGB", (width, image.height))
     rows = max(1, STRIP_PIXELS // 4 // image.width)
@@ -178,4 +174,4 @@ def fit_image(image: Image, spec: Input, full_size: tuple[int, int] | None = Non
         strip = _rgb(image.crop((0, top, image.width, min(top + rows, image.height))))
         narrow.paste(strip.resize((width, strip.height), resample, (0, 0, full_width / shrunk, strip.height)), (0, top))
     scaled = np.asarray(narrow.resize((width, height), resample, (0, 0, width, full_height / shrunk)))
-    return _finish([scaled[..., channel] for channel in range(3)], spec, orientation)
+    return _finish([scaled[..., channel] for channel in range(3)], spec, placement, orientation)

@@ -29,6 +29,8 @@ def fitted(frame, info=INFO, **options):
         ((224, 224), 0.95, "center", "bicubic"),
         ((96, 160), 0.9, "center", "bicubic"),
         ((64, 64), 1.0, "squash", "bicubic"),
+        ((96, 96), 1.15, "center", "bicubic"),
+        ((96, 96), 1.15, "squash", "bicubic"),
     ],
 )
 def test_resizing_agrees_with_timm(source, size, fraction, mode, interpolation):

@@ -8,22 +8,28 @@ from typing import Any
 from edge_tta_runtime.errors import InputError
 from edge_tta_runtime.info import Array, Input
 
+from ...preprocess.geometry import Fitted
 from ..redaction import redact_address
 from .base import Frame, Reading, Source
 from .files import AUDIO_SUFFIXES, IMAGE_SUFFIXES, VIDEO_SUFFIXES, list_files, suffix
 
-__all__ = ["Frame", "Reading", "Source", "list_files", "open_source", "read_image", "read_mask"]
+__all__ = ["Frame", "Reading", "Source", "list_files", "open_source", "read_fitted", "read_image", "read_mask"]
+
+
+def read_fitted(path: str | os.PathLike[str], spec: Input) -> Fitted:
+    """The image, upright and fitted to `spec`, with its geometry."""
+    from . import images
+
+    return images.read_fitted(path, spec)
 
 
 def read_image(path: str | os.PathLike[str], spec: Input) -> Array:
-    """The image, upright and fitted to `spec`: uint8 (height, width, channels)."""
-    from . import images
-
-    return images.read_image(path, spec)
+    """The pixels of `read_fitted`: uint8 (height, width, channels)."""
+    return read_fitted(path, spec).pixels
 
 
 def read_mask(path: str | os.PathLike[str], spec: Input) -> Array:
-    """An image of class numbers, scaled and cropped as `read_image` does its picture: int64 (height, width)."""
+    """An image of class numbers, fitted as `read_image` does its picture: int64 (height, width), -1 in the bars."""
     from . import images
 
     return images.read_mask(path, spec)

@@ -8,8 +8,6 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from edge_tta_runtime.info import Array
-
 from .base import Frame, Source
 from .reader import Reader
 from .tensors import Audio
@@ -50,17 +48,17 @@ class _Track:
             self.past.append(head)
             self._head = None
 
-    def newest(self) -> Array | None:
+    def newest(self) -> Frame | None:
         if (frame := self.reader.take(0)) is not None:
             self.past.append(frame)
-        return None if self.is_silent else self.past[-1].pixels
+        return None if self.is_silent else self.past[-1]
 
     @property
     def is_silent(self) -> bool:
         interval = 0 if isinstance(self.source, Audio) else self.interval
         return not self.past or time.monotonic() - self.past[-1].arrived > interval + _SILENT_SECONDS
 
-    def _sound(self, audio: Audio, middle: float) -> Array | None:
+    def _sound(self, audio: Audio, middle: float) -> Frame | None:
         start = middle - self.interval / 2
         self.advance(start, 0)
         window, heard = np.zeros(audio.spec.shape, np.float32), 0
@@ -70,19 +68,19 @@ class _Track:
                 samples = np.moveaxis(frame.pixels, audio.time_axis, 0)[max(0, -offset) :][:count]
                 np.moveaxis(window, audio.time_axis, 0)[max(0, offset) :][:count] = samples
                 heard += count
-        return window if heard >= audio.length / 4 else None
+        return Frame(0, start, window) if heard >= audio.length / 4 else None
 
-    def at(self, seconds: float | None, duration: float, number: int) -> Array | None:
+    def at(self, seconds: float | None, duration: float, number: int) -> Frame | None:
         if self.source.live:
             return self.newest()
         if seconds is not None and self.is_timed and isinstance(self.source, Audio):
             return self._sound(self.source, seconds + duration / 2)
         self.advance(seconds, number)
         if seconds is None or not self.is_timed:
-            return self.head.pixels if self.head and self.head.number == number else None
+            return self.head if self.head and self.head.number == number else None
         near = [(abs(self.seconds(f) - seconds), i, f) for i, f in enumerate([*self.past, self.head]) if f is not None]
         distance, _, frame = min(near)
-        return frame.pixels if distance < (self.interval or _SILENT_SECONDS) - _EPSILON else None
+        return frame if distance < (self.interval or _SILENT_SECONDS) - _EPSILON else None
 
 
 class Aligned:
@@ -130,7 +128,7 @@ class Aligned:
         moment = leader.seconds(frame) if frame.time is not None and (self._live or self._first.is_timed) else None
         number = max(self._number, frame.number) if leader is self._first or moment is None else self._number
         inputs = {
-            name: frame.pixels if track is leader else track.at(moment, leader.interval, number)
+            name: frame if track is leader else track.at(moment, leader.interval, number)
             for name, track in self._tracks.items()
         }
         self._number = number + 1
@@ -141,9 +139,10 @@ class Aligned:
                 track.advance(None if moment is None else moment + leader.interval, self._number)
         if number % self._stride:
             return None
-        return frame._replace(
-            number=number, pixels={name: value for name, value in inputs.items() if value is not None}
-        )
+        present = {name: part for name, part in inputs.items() if part is not None}
+        geometry = next((part.geometry for part in present.values() if part.geometry), None)
+        pixels = {name: part.pixels for name, part in present.items()}
+        return frame._replace(number=number, pixels=pixels, geometry=geometry)
 
     def close(self) -> None:
         for track in self._tracks.values():

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 from edge_tta_runtime.info import Array, Input
 
+from ...preprocess.geometry import Fitted, Geometry
+
 log = logging.getLogger("edge_tta")
 
 QUEUED_FRAMES = 4  # decoded ahead of the model
@@ -23,6 +25,12 @@ class Frame(NamedTuple):
     file: str | None = None
     preview: Array | None = None  # the whole picture, for drawing on
     arrived: float = 0.0  # `time.monotonic()` when its last byte was read
+    geometry: Geometry | None = None  # where `pixels` lie in the picture; None for what is no picture
+
+    @property
+    def fitted(self) -> Fitted:
+        """What to call an adapter with."""
+        return Fitted(self.pixels, self.geometry)
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from edge_tta_runtime.info import Array, Input
 from edge_tta_runtime.sizes import MIB
 
 from ...preprocess import resizing
+from ...preprocess.geometry import Fitted, place
 from .base import Frame, Reading, Source
 
 # Pillow warns of sizes that `check_size` judges, and of odd metadata in pictures that are sound.
@@ -51,7 +52,8 @@ def _opened(path: str | os.PathLike[str]) -> Iterator[Image.Image]:
 def _shrink(image: Image.Image, spec: Input) -> int:
     """Have a large JPEG decoded at a fraction of its size, but at least twice the model's. Returns the divisor."""
     full_width, side = image.width, int(2 * max(spec.shape[:2]) / spec.crop_fraction)
-    drafted = image.draft(None, (side, side)) if image.width * image.height > resizing.STRIP_PIXELS else None
+    is_large = image.width * image.height > resizing.STRIP_PIXELS
+    drafted = image.draft(None, (side, side)) if is_large and not spec.region else None
     return round(full_width / drafted[1][2]) if drafted else 1
 
 
@@ -68,13 +70,14 @@ def _decoding_bytes(image: Any, full_size: tuple[int, int], spec: Input) -> int:
     if image.info.get("progressive"):  # every coefficient is kept, in 16 bits, whatever the scale
         blocks = [across * down for _, across, down, _ in image.layer]
         held += 2 * (full_size[0] + 16) * (full_size[1] + 16) * sum(blocks) / max(blocks)
-    scaled_side = max(resizing.scaled_size(*full_size, spec))
+    scaled_side = max(
+        place(*resizing.turned(full_size, resizing.exif_orientation(image) if spec.region else 1), spec).size
+    )
     working = 10 * pixels if pixels <= resizing.STRIP_PIXELS else 4 * scaled_side * image.height + 2 * MIB
     return int(held + working + 8 * scaled_side * spec.shape[0]) + _LIBRARY_BYTES
 
 
-def read_image(path: str | os.PathLike[str], spec: Input) -> Array:
-    """The image, upright and fitted to `spec`: uint8 (height, width, channels)."""
+def read_fitted(path: str | os.PathLike[str], spec: Input) -> Fitted:
     with _opened(path) as image:
         full_size = image.size
         return resizing.fit_image(image, spec, full_size, _shrink(image, spec))
@@ -88,11 +91,14 @@ def read_mask(path: str | os.PathLike[str], spec: Input) -> Array:
         if (classes[..., :3] != classes[..., :1]).any():
             raise InputError(f"{path} is in colour. A mask holds class numbers, in a greyscale or palette image")
         classes = classes[..., 0]
-    width, height = resizing.scaled_size(classes.shape[1], classes.shape[0], spec)
-    rows, columns = resizing.crop_window(width, height, spec)
-    rows_taken = ((np.arange(height)[rows] + 0.5) * classes.shape[0] / height).astype(int)
-    columns_taken = ((np.arange(width)[columns] + 0.5) * classes.shape[1] / width).astype(int)
-    return classes[np.ix_(rows_taken, columns_taken)].astype(np.int64)
+    placement = place(classes.shape[1], classes.shape[0], spec)
+    classes, mask = classes[placement.region], np.full(spec.shape[:2], -1, np.int64)
+    rows, columns = (
+        ((np.arange(kept.start, kept.stop) + 0.5) * side / scaled).astype(int)
+        for kept, side, scaled in zip(placement.kept, classes.shape, placement.size, strict=True)
+    )
+    mask[placement.target] = classes[np.ix_(rows, columns)]
+    return mask
 
 
 class Images(Source):
@@ -128,11 +134,11 @@ class Images(Source):
     def _read(self, number: int, path: str) -> Frame:
         with _opened(path) as image:
             full_size, shrunk = self._prepare(image)
-            pixels, preview = resizing.fit_image(image, self.spec, full_size, shrunk), None
+            fitted, preview = resizing.fit_image(image, self.spec, full_size, shrunk), None
             if self.reading.preview_side:
                 whole = self.preview_spec(*resizing.turned(full_size, resizing.exif_orientation(image)))
-                preview = resizing.fit_image(image, whole, full_size, shrunk)
-        return Frame(number, None, pixels, path, preview)
+                preview = resizing.fit_image(image, whole, full_size, shrunk).pixels
+        return Frame(number, None, fitted.pixels, path, preview, geometry=fitted.geometry)
 
     def __iter__(self) -> Iterator[Frame]:
         self._started = True

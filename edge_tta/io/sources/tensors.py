@@ -57,7 +57,8 @@ class Rows(Source):
             # Mapped afresh each time, or the whole file would become resident.
             row = np.array(_mapped(self.name)[... if self._single else number])
             if np.isfinite(row).all():
-                yield Frame(number, None, frames.convert(row[None], self.spec)[0][0])
+                pixels, geometries, _ = frames.convert(row[None], self.spec)
+                yield Frame(number, None, pixels[0], geometry=geometries[0] if self.spec.kind == "image" else None)
             else:
                 self.skipped += 1
 

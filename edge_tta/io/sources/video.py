@@ -82,8 +82,9 @@ class Video(Media):
         preview = None
         if self.reading.preview_side:
             whole = self.preview_spec(*resizing.turned((picture.width * shape[1], picture.height), shape[0]))
-            preview = resizing.fit_video_frame(picture, whole, *shape)
-        return Frame(number, self._time, resizing.fit_video_frame(picture, self.spec, *shape), None, preview, arrived)
+            preview = resizing.fit_video_frame(picture, whole, *shape).pixels
+        fitted = resizing.fit_video_frame(picture, self.spec, *shape)
+        return Frame(number, self._time, fitted.pixels, None, preview, arrived, fitted.geometry)
 
     def _keeping_up(self) -> Iterator[av.Packet]:
         """A live source's packets. A decoder that never has to wait is falling behind, so its backlog is skipped."""
