@@ -22,6 +22,22 @@ def convolve(image: Array, kernel: Array) -> Array:
     return np.fft.irfft2(spectrum, shape)[:, 2 * reach :, 2 * reach :][:, :height, :width].transpose(1, 2, 0)
 
 
+def box_blur(planes: Array, radius: float) -> Array:
+    """Average (channels, height, width) over squares. The rim counts in part, so the blur grows smoothly."""
+    reach, (_, height, width) = int(radius) + 1, planes.shape
+    padded = np.pad(planes, [(0, 0), (reach, reach), (reach, reach)], "edge")
+    blurred = np.empty(planes.shape, np.float32)
+    for index, plane in enumerate(padded):  # one flat plane at a time, which stays in the cache
+        flat = np.append(plane, plane[-1, : 2 * reach])
+        for stride in (1, plane.shape[1]):
+            taps = [flat[tap * stride : len(flat) - (2 * reach - tap) * stride] for tap in range(2 * reach + 1)]
+            flat = (taps[0] + taps[-1]) * (radius % 1)
+            for tap in taps[1:-1]:
+                flat += tap
+        blurred[index] = flat.reshape(height, -1)[:, :width] / (2 * radius + 1) ** 2
+    return blurred
+
+
 def _squared_distances(reach: int) -> Array:
     steps = np.arange(-reach, reach + 1) ** 2
     return steps[:, None] + steps
