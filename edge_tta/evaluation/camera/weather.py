@@ -127,7 +127,7 @@ def glare(height: int, width: int, rng: Rng) -> Effect:
 
 
 def lamp(height: int, width: int, rng: Rng) -> Effect:
-    """A dimmer, warmer lamp at one side, with the white balance left as it was. Mains flicker rolls down the picture."""
+    """A dimmer, warmer lamp at one side, with the white balance unchanged. Mains flicker rolls down the picture."""
     reach = _glow(height, width, rng.uniform(0.2, 0.8), float(rng.integers(2)), 0.6)
     rows = _grid(height, width)[0]
 
