@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
+import logging
+import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,31 +17,44 @@ from edge_tta_runtime.errors import EdgeTTAError, InputError
 from edge_tta_runtime.graph.engine import GraphModel
 from edge_tta_runtime.graph.gradients import NoGradientRule
 from edge_tta_runtime.graph.ir import leading_to
-from edge_tta_runtime.graph.segments import open_session
+from edge_tta_runtime.graph.segments import INSTALL, open_session
 from edge_tta_runtime.info import Array, spans
 
 from ..models.inputs import examples, normalised
+from .graphs import Traced, logits_of
 
+log = logging.getLogger("edge_tta")
 _OUTPUT_TOLERANCE = 1e-3
 _GRADIENT_TOLERANCE = 2e-2  # a few activations near a kink fall on its other side
 _DIFFERENCE_TOLERANCE = 5e-2
+_DIRECTIONS = 4  # each moves one stretch of layers, so that a fault among small gradients shows too
 _INT8_TOLERANCE = 0.5  # on stand-in images, which a network is far less sure of than of real ones
+_WRAP = "`edge_tta.wrap` adapts any PyTorch module without export"
+_SAVE_AGAIN = "Export the model that the file was made from, or save the file again with a newer exporter"
 
 
 def _distance(ours: Array, theirs: Array) -> float:
     return float(np.linalg.norm(ours.ravel() - theirs.ravel()) / max(float(np.linalg.norm(theirs)), 1e-30))
 
 
-def _require(
-    what: str, distance: float, tolerance: float, mend: str = "`edge_tta.wrap` runs it without export"
-) -> None:
+def _output_distance(ours: Array, theirs: Array) -> float:
+    """In a large output one wrong channel or row is lost in the whole, above all beside others of larger values."""
+    theirs, worst = theirs.reshape(ours.shape), _distance(ours, theirs)
+    for axis in range(1, ours.ndim if ours.ndim > 2 else 0):
+        others = tuple(other for other in range(ours.ndim) if other != axis)
+        errors, sizes = (np.sqrt(np.square(x, dtype=np.float64).sum(others)) for x in (ours - theirs, theirs))
+        worst = max(worst, 0.1 * float(np.max(errors / (sizes + 1e-2 * sizes.mean() + 1e-30))))
+    return worst
+
+
+def _require(what: str, distance: float, tolerance: float, mend: str) -> None:
     if not distance <= tolerance:
         raise EdgeTTAError(
             f"the export's {what} differ from the model's by {distance:.2g} (relative), so nothing was written. {mend}"
         )
 
 
-def check_rules(model: GraphModel) -> None:
+def check_rules(model: GraphModel, from_module: bool = True) -> None:
     """Refuses a graph in which some trainable tensor lies before an operator that has no gradient rule."""
     try:
         model.schedule(Plan("gradients", 1, model.info.parameters, tuple(model.info.outputs)), "record")
@@ -49,42 +65,46 @@ def check_rules(model: GraphModel) -> None:
         advice = (
             f"The {len(layers)} layer(s) after it, from {layers[0]!r} on, could still adapt: give --trainable {listed}"
             if layers
-            else "No trainable layer comes after it"
+            else "No trainable layer comes after it, so take it out of the model"
         )
-        raise InputError(f"{error}. {advice}. `edge_tta.wrap` adapts any PyTorch module whole") from error
+        raise InputError(f"{error}. {advice}" + f". {_WRAP}" * from_module) from error
+
+
+def _predict(model: GraphModel) -> Array:
+    with contextlib.closing(model.open(Plan("frozen", 1), 2)) as engine:
+        return engine.predict(examples(model.info.inputs), engine.source_values, engine.source_statistics)["logits"]
 
 
 def _run(model: GraphModel) -> tuple[Array, Array, Array]:
     """The logits, the weights of a sum of them, and that sum's gradient."""
-    engine = model.open(Plan("gradients", 1, model.info.parameters), 2)
-    state = examples(model.info.inputs), engine.source_values, engine.source_statistics
-    logits = engine.predict(*state)["logits"]
-    weights = np.random.default_rng(0).standard_normal(logits.shape, np.float32)
-    gradient = engine.backward(engine.forward(*state, share=0.0), {"logits": weights})
-    engine.close()
-    return logits, weights, gradient
+    with contextlib.closing(model.open(Plan("gradients", 1, model.info.parameters), 2)) as engine:
+        state = examples(model.info.inputs), engine.source_values, engine.source_statistics
+        logits = engine.predict(*state)["logits"]
+        weights = np.random.default_rng(0).standard_normal(logits.shape, np.float32)
+        return logits, weights, engine.backward(engine.forward(*state, share=0.0), {"logits": weights})
 
 
 def check_against_module(model: GraphModel, module: Any) -> None:
+    """Gradients are compared only if all that is trainable is the module's own, which a restored norm is not."""
     import torch
 
     logits, weights, gradient = _run(model)
     known = dict(module.model.named_parameters(remove_duplicate=False))
-    tensors = [known[each.name].requires_grad_() for each in model.info.parameters]
+    tensors = [known[each.name].requires_grad_() for each in model.info.parameters if each.name in known]
     # PyTorch's batch-norm gradient can be wrong for a single frame whose gradient arrives channels-last.
     copies = 1 if isinstance(module.model, torch.fx.GraphModule) else 2
     inputs = [array.repeat(copies, axis=0) for array in normalised(model.info.inputs, examples(model.info.inputs))]
     with torch.enable_grad():
         expected = module(*map(torch.from_numpy, inputs))[0][:1]
-        total = (expected * torch.from_numpy(weights).reshape(expected.shape)).sum()
-        gradients = torch.autograd.grad(total, tensors, materialize_grads=True)
-    _require("outputs", _distance(logits, expected.detach().numpy()), _OUTPUT_TOLERANCE)
-    _require("gradients", _distance(gradient, torch.cat([g.ravel() for g in gradients]).numpy()), _GRADIENT_TOLERANCE)
+        _require("outputs", _output_distance(logits, expected.detach().numpy()), _OUTPUT_TOLERANCE, _WRAP)
+        if len(tensors) == len(model.info.parameters):
+            total = (expected * torch.from_numpy(weights).reshape(expected.shape)).sum()
+            theirs = torch.cat([g.ravel() for g in torch.autograd.grad(total, tensors, materialize_grads=True)])
+            _require("gradients", _distance(gradient, theirs.numpy()), _GRADIENT_TOLERANCE, _WRAP)
 
 
-def check_against_file(model: GraphModel, source: onnx.ModelProto) -> None:
-    """ONNX Runtime has no gradients, so ours are compared with central differences along a random direction."""
-    logits, weights, gradient = _run(model)
+def _as_function(model: GraphModel, source: onnx.ModelProto) -> Callable[[Array], Array]:
+    """The file's logits on ONNX Runtime, as a function of an offset to the trainable values."""
     places = spans(model.info.parameters)
     fed = onnx.ModelProto()
     fed.CopyFrom(source)
@@ -93,33 +113,54 @@ def check_against_file(model: GraphModel, source: onnx.ModelProto) -> None:
     inputs = dict(zip(names, normalised(model.info.inputs, examples(model.info.inputs)), strict=True))
     start = {name: numpy_helper.to_array(stored[name]) for name in places}
     declared = {value.name for value in fed.graph.input}
-    for name in places:
-        fed.graph.initializer.remove(stored[name])
-        if name not in declared:
-            fed.graph.input.append(onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, start[name].shape))
+    for index in reversed(range(len(fed.graph.initializer))):
+        if fed.graph.initializer[index].name in places:
+            del fed.graph.initializer[index]
+    for name in places.keys() - declared:
+        fed.graph.input.append(onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, start[name].shape))
     for value in fed.graph.input:
         if value.name in inputs:
             value.type.tensor_type.ClearField("shape")
-    session = open_session(fed.SerializeToString())
-    outputs = [value.name for value in fed.graph.output]
+    session, output = open_session(fed.SerializeToString()), logits_of(fed.graph).name
 
     def answer(offset: Array) -> Array:
-        values: Mapping[str, Array] = {
-            name: start[name] + offset[at].reshape(start[name].shape) for name, at in places.items()
-        }
-        return session.run(["logits" if "logits" in outputs else outputs[0]], {**inputs, **values})[0].ravel()
+        values = {name: start[name] + offset[at].reshape(start[name].shape) for name, at in places.items()}
+        return session.run([output], {**inputs, **values})[0].ravel().astype(np.float64)
 
-    _require("outputs", _distance(logits, answer(0 * gradient)), _OUTPUT_TOLERANCE)
+    return answer
+
+
+def check_against_file(model: GraphModel, source: onnx.ModelProto) -> None:
+    """ONNX Runtime has no gradients, so ours are compared with central differences along random directions."""
+    logits, weights, gradient = _run(model)
+    answer = _as_function(model, source)
+    _require("outputs", _output_distance(logits, answer(0 * gradient)), _OUTPUT_TOLERANCE, _SAVE_AGAIN)
     # The gradient's own signs keep the terms from cancelling, and the steps span what rounding and curvature allow.
-    direction = np.sign(gradient) * np.random.default_rng(1).random(len(gradient), np.float32)
-    slopes = [
-        np.array((answer(step * direction) - answer(-step * direction)) @ weights.ravel() / (2 * step))
-        for step in (1e-3, 1e-4, 1e-5)
-    ]
-    _require(
-        "gradients", min(_distance(np.array(gradient @ direction), slope) for slope in slopes), _DIFFERENCE_TOLERANCE
-    )
+    signs = np.copysign(np.random.default_rng(1).random(len(gradient), np.float32), gradient)
+    places = list(spans(model.info.parameters).values())
+    for part in np.array_split(np.arange(len(places)), min(_DIRECTIONS, len(places))):
+        direction, span = np.zeros_like(signs), slice(places[part[0]].start, places[part[-1]].stop)
+        direction[span] = signs[span]
+        ours, error = float(gradient @ direction), math.inf
+        for step in (1e-3, 1e-4, 1e-5):
+            slope = float((answer(step * direction) - answer(-step * direction)) @ weights.ravel()) / (2 * step)
+            error = min(error, abs(ours - slope) / max(abs(slope), 1e-2 * float(gradient @ signs), 1e-30))
+            if error <= _DIFFERENCE_TOLERANCE:
+                break
+        _require("gradients", error, _DIFFERENCE_TOLERANCE, _SAVE_AGAIN)
+
+
+def check(model: GraphModel, traced: Traced) -> None:
+    """Refuses a model unless it can learn, and its outputs and gradients are those of what it was lowered from."""
+    check_rules(model, traced.module is not None)
+    log.info("checking outputs and gradients")
+    if traced.module is not None:
+        check_against_module(model, traced.module)
+    if traced.module is None or not all(layer.has_statistics for layer in model.info.layers):
+        check_against_file(model, traced.proto)
+    if operators := sorted({op.attrs["type"] for op in model.graph.ops if op.kind == "onnx"}):
+        log.warning("there is no kernel for %s, so the device needs %s", ", ".join(operators), INSTALL)
 
 
 def check_int8(quantised: GraphModel, exact: GraphModel) -> None:
-    _require("int8 outputs", _distance(_run(quantised)[0], _run(exact)[0]), _INT8_TOLERANCE, "Use --precision fp32")
+    _require("int8 outputs", _distance(_predict(quantised), _predict(exact)), _INT8_TOLERANCE, "Use --precision fp32")

@@ -24,7 +24,7 @@ from ..methods import preparation
 from ..models.opening import Source
 from ..session import state as state_files
 from . import trainable
-from .graphs import Traced, drop_final_softmax, logits_of, to_onnx
+from .graphs import Traced, drop_final_activation, logits_of, to_onnx
 from .lowering.walk import live_nodes
 
 log = logging.getLogger("edge_tta")
@@ -80,7 +80,7 @@ def write_onnx(
 
 def _add_entropy(graph: onnx.GraphProto) -> str:
     """Makes the mean entropy of the logits the first output, and returns the name of the logits."""
-    drop_final_softmax(graph)
+    drop_final_activation(graph)
     logits = logits_of(graph)
     dims = logits.type.tensor_type.shape.dim
     axes: Array = np.array([-1], np.int64)

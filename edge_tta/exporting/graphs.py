@@ -15,9 +15,11 @@ from edge_tta_runtime.errors import InputError
 from edge_tta_runtime.info import ModelInfo, Parameter
 
 from ..models.opening import Source
-from . import trainable
+from . import folded, trainable
 
 log = logging.getLogger("edge_tta")
+_RESHAPING = ("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")
+_FINAL_ACTIVATIONS = {"Softmax": "softmax", "LogSoftmax": "softmax", "Sigmoid": "sigmoid"}
 
 
 class Traced(NamedTuple):
@@ -40,16 +42,31 @@ def logits_of(graph: onnx.GraphProto) -> onnx.ValueInfoProto:
     return next((value for value in graph.output if value.name == "logits"), graph.output[0])
 
 
-def drop_final_softmax(graph: onnx.GraphProto) -> bool:
-    """Methods need logits, and a model that was saved for deployment often ends in probabilities."""
+def _final_node(graph: onnx.GraphProto) -> onnx.NodeProto | None:
     makers, name = {node.output[0]: node for node in graph.node}, logits_of(graph).name
-    while name in makers and makers[name].op_type in ("Identity", "Reshape", "Flatten", "Squeeze"):
+    while name in makers and makers[name].op_type in _RESHAPING:
         name = makers[name].input[0]
-    if name not in makers or makers[name].op_type not in ("Softmax", "LogSoftmax"):
-        return False
-    makers[name].op_type = "Identity"
-    makers[name].ClearField("attribute")
-    return True
+    return makers.get(name)
+
+
+def final_activation(graph: onnx.GraphProto) -> str | None:
+    """`softmax` or `sigmoid`, if the model ends in one, as those that were saved for deployment often do."""
+    node = _final_node(graph)
+    return None if node is None else _FINAL_ACTIVATIONS.get(node.op_type)
+
+
+def drop_final_activation(graph: onnx.GraphProto) -> None:
+    """Makes the graph give the logits before its final activation, if it has one."""
+    node = _final_node(graph)
+    if node is not None and node.op_type in _FINAL_ACTIVATIONS:
+        node.op_type = "Identity"
+        node.ClearField("attribute")
+
+
+def drop_final_softmax(graph: onnx.GraphProto) -> bool:
+    if found := final_activation(graph) == "softmax":
+        drop_final_activation(graph)
+    return found
 
 
 def to_onnx(source: Source, prepare: Sequence[str], **options: Any) -> Traced:
@@ -70,6 +87,8 @@ def to_onnx(source: Source, prepare: Sequence[str], **options: Any) -> Traced:
     if module is None and "dpal" in prepare:
         raise InputError("--prepare dpal changes the model's blocks, which an ONNX file has lost. Export the module")
     proto = onnx.inliner.inline_local_functions(proto) if proto.functions else proto
-    parameters = trainable.parameters(proto.graph, learnt)
+    if restored := folded.restore_norms(proto.graph, only_if_none=module is not None):
+        log.info("its norms are folded away, so %d convolutions get a scale and a shift", len(restored) // 2)
+    parameters = trainable.parameters(proto.graph, None if learnt is None else [*learnt, *restored])
     info = ModelInfo(source.name, _fingerprint(proto.graph, parameters), source.inputs, {}, (), (), ())
     return Traced(proto, module, parameters, info)

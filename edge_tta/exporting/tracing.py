@@ -16,6 +16,7 @@ import torch
 
 from edge_tta_runtime.errors import InputError
 from edge_tta_runtime.info import Input
+from edge_tta_runtime.pytorch.frozen import thaw
 
 from ..models.inputs import examples, normalised
 
@@ -51,6 +52,7 @@ class Traceable(torch.nn.Module):
             shared[id(tensor)] = torch.nn.Parameter(data, False) if isinstance(tensor, torch.nn.Parameter) else data
         self.model = copy.deepcopy(module, shared)
         self.eval()
+        thaw(self.model)
 
     def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         return tuple(named_outputs(self.model(*inputs)).values())

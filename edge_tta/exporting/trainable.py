@@ -14,7 +14,7 @@ from edge_tta_runtime.info import Parameter
 
 from .lowering.walk import live_nodes
 
-_NORMS = ("BatchNormalization", "GroupNormalization", "InstanceNormalization", "LayerNormalization")
+NORMS = ("BatchNormalization", "GroupNormalization", "InstanceNormalization", "LayerNormalization")
 _DEPTH = re.compile(r"(first|last):(\d+)(%?)")
 
 
@@ -44,7 +44,7 @@ def parameters(graph: onnx.GraphProto, learnt: Sequence[str] | None) -> list[Par
             kind: Any = None
             if name is None:
                 continue
-            if node.op_type in _NORMS:
+            if node.op_type in NORMS:
                 kind = {1: "scale", 2: "shift"}.get(position)
             elif node.op_type in ("Conv", "ConvTranspose", "Gemm", "MatMul"):
                 kind = "bias" if position == 2 else "weight"
@@ -99,7 +99,6 @@ def select(
         chosen.update(picked)
     if not chosen:
         raise InputError(
-            "the model has no norm layers to adapt. If it had some, they were folded away when it was saved: export "
-            "the PyTorch module itself, or save it with torch.onnx.export(..., dynamo=True, optimize=False)"
+            "the model has neither norm layers nor convolutions. Give --trainable all to adapt its weights"
         )
     return {each.name: each for each in candidates if each in chosen}

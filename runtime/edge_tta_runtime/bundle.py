@@ -32,20 +32,22 @@ def write(path: str | os.PathLike[str], model: GraphModel) -> None:
     container.write(path, FORMAT, {"info": info, "graph": model.graph.to_json()}, {**model.arrays, **prepared})
 
 
-def _info(data: Mapping[str, Any], arrays: Mapping[str, Array]) -> ModelInfo:
+def _info(data: Mapping[str, Any], graph: Graph, arrays: Mapping[str, Array]) -> ModelInfo:
     def each(kind: Any, key: str) -> tuple[Any, ...]:
         return tuple(
             kind(**{name: tuple(value) if isinstance(value, list) else value for name, value in entry.items()})
             for entry in data[key]
         )
 
+    # Version 1 has them in the graph alone.
+    epsilons = {op.attrs["layer"]: float(op.attrs["eps"]) for op in graph.ops if "eps" in op.attrs}
     info = ModelInfo(
         name=str(data["name"]),
         fingerprint=str(data["fingerprint"]),
         inputs=each(Input, "inputs"),
         outputs={name: tuple(shape) for name, shape in data["outputs"].items()},
         parameters=each(Parameter, "parameters"),
-        layers=each(Layer, "layers"),
+        layers=tuple(replace(one, epsilon=epsilons.get(one.name, one.epsilon)) for one in each(Layer, "layers")),
         labels=tuple(map(str, data["labels"])),
         precision=data["precision"],
         prepared={name.removeprefix(_PREPARED): array for name, array in arrays.items() if name.startswith(_PREPARED)},
@@ -94,7 +96,8 @@ class Bundle(GraphModel):
         file = container.Container(path, FORMAT)
         self.path, self.version = os.fspath(path), file.version
         with self.reading():
-            info, graph = _info(file.meta["info"], file.arrays), Graph.from_json(file.meta["graph"])
+            graph = Graph.from_json(file.meta["graph"])
+            info = _info(file.meta["info"], graph, file.arrays)
             for spec in info.inputs:
                 _check_input(spec, graph)
             sizes = {name: graph.buffers[buffer].size for name, buffer in graph.outputs.items()}

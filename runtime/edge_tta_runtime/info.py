@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -60,6 +61,7 @@ class Layer:
     channels: int
     input_size: int  # elements per frame
     has_statistics: bool = True  # false where a folded norm was put back as the identity, with nothing measured
+    epsilon: float = 1e-5  # what a norm adds to the variance
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,12 @@ class ModelInfo:
     @property
     def batch_norms(self) -> tuple[Layer, ...]:
         return tuple(layer for layer in self.layers if layer.kind == "batch_norm")
+
+    @property
+    def statistics_spans(self) -> dict[str, slice]:
+        """Where each batch norm's channels lie in the flat vectors of means and variances."""
+        ends = itertools.accumulate(layer.channels for layer in self.batch_norms)
+        return {each.name: slice(end - each.channels, end) for each, end in zip(self.batch_norms, ends, strict=True)}
 
     @property
     def affine(self) -> tuple[Parameter, ...]:

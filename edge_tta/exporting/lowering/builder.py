@@ -135,12 +135,12 @@ class Builder:
             raise Unsupported
         return name
 
-    def layer(self, origin: str, kind: Any, channels: int, input_size: int) -> str:
+    def layer(self, origin: str, kind: Any, channels: int, input_size: int, **details: Any) -> str:
         """Declares a layer, named after the module that owns `origin`. A module that runs twice is two layers."""
         name = base = origin.rpartition(".")[0] or origin
         while name in self.layers:
             name = f"{base}#{len(self.layers)}"
-        self.layers[name] = Layer(name, kind, int(channels), int(input_size))
+        self.layers[name] = Layer(name, kind, int(channels), int(input_size), **details)
         return name
 
     def emit(self, kind: str, inputs: dict[str, str], view: View, **attrs: Any) -> Tensor:

@@ -14,6 +14,7 @@ from edge_tta_runtime.graph.ir import Term, View
 from .arithmetic import add, multiply
 from .builder import Builder, Node, Rule, Tensor, Unsupported, Value, broadcast, laid_out, memory_order
 
+UNMEASURED = "no statistics were measured"  # the doc string of a batch norm that was put back as the identity
 _CHANNELS_LAST = (0, 2, 3, 1)
 _POINTWISE = {"kernel": [1, 1], "stride": [1, 1], "dilation": [1, 1], "padding": [0, 0]}
 _SMALL_WEIGHTS = 1 << 18  # on one pixel, such a layer costs nothing in float32; squeeze-and-excite needs its precision
@@ -142,7 +143,8 @@ def _affine(
     shift = np.zeros(channels, np.float32) if node.input(2) is None else node.inputs[2]
     inputs = {"x": x.view.name, "scale": graph.vector(node.inputs[1], channels), "shift": graph.vector(shift, channels)}
     attrs = {"shape": [x.view.size // channels, channels], "eps": node.attrs.get("epsilon", 1e-5)}
-    return inputs, {**attrs, "layer": graph.layer(origin, kind, channels, x.view.size)}
+    details = {"epsilon": attrs["eps"], "has_statistics": node.proto.doc_string != UNMEASURED}
+    return inputs, {**attrs, "layer": graph.layer(origin, kind, channels, x.view.size, **details)}
 
 
 def _batch_norm(graph: Builder, node: Node) -> Tensor:

@@ -9,6 +9,7 @@ import numpy as np
 
 from ..info import Array
 
+INSTALL = 'pip install "edge-tta[onnxruntime]"'
 LIBRARY_BYTES = 36 << 20
 SESSION_BYTES = 1 << 18
 

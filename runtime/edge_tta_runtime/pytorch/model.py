@@ -49,8 +49,14 @@ class TorchModel:
         with settings(torch.get_num_threads(), gradients=False):
             self._network = Network(getattr(module, "_orig_mod", module), tuple(inputs), self.device)  # not compiled
             self.info, self._statistics = describe(self._network, labels, name or type(module).__name__)
+        # `softmax` or `sigmoid`, if the module ends in one. The engine gives the logits before it.
+        self.final_activation = self._network.undone and self._network.undone.removeprefix("log_")
         heap.trim()
         self._footprints: dict[tuple[tuple[Parameter, ...], Storage], Footprint] = {}
+
+    def keep_final_activation(self) -> None:
+        """Have engines give the module's own output, for a task whose output is no logit."""
+        self._network.undone = None
 
     def _footprint(self, plan: Plan, threads: int) -> Footprint:
         key = plan.trainable, plan.storage

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -12,6 +12,12 @@ from torch import Tensor, nn
 from ..engine import Batch
 from ..errors import InputError
 from ..info import Input
+from .frozen import thaw
+
+_INVERSES: dict[str, Callable[[Tensor], Tensor]] = {
+    "softmax": lambda p: p.clamp(min=1e-30).log(),
+    "sigmoid": lambda p: p.clamp(1e-30, 1 - 2**-24).logit(),
+}
 
 
 def _placed(tensor: Tensor, device: torch.device) -> Tensor:
@@ -32,6 +38,7 @@ def _copied(module: nn.Module, device: torch.device) -> nn.Module:
         raise InputError(f"the module cannot be copied ({error}). Make copy.deepcopy work on it") from error
     for part in own.modules():
         part.training = False  # an overridden train() may write to weights, which are the caller's
+    thaw(own)
     return own
 
 
@@ -52,7 +59,7 @@ class Network:
         self.module, self.inputs, self.device = _copied(module, device), inputs, device
         self.channels_last = True
         self.head: str | None = None
-        self.gives_probabilities = False
+        self.undone: str | None = None  # a final activation whose inverse is applied to the module's output
         self.tensors: dict[str, Tensor] = {**dict(self.module.named_parameters()), **dict(self.module.named_buffers())}
         self._names = {id(tensor): name for name, tensor in self.tensors.items()}
         self._homes: dict[str, list[tuple[dict[str, Any], str]]] = {}  # a tied tensor has several
@@ -71,7 +78,7 @@ class Network:
         """Another network on the same weights."""
         other = Network(self.module, self.inputs, self.device)
         other.channels_last, other.head = self.channels_last, self.head
-        other.gives_probabilities = self.gives_probabilities
+        other.undone = self.undone
         return other
 
     def name_of(self, tensor: Any) -> str | None:
@@ -105,8 +112,8 @@ class Network:
     def __call__(self, arguments: list[Tensor], features: bool = False) -> dict[str, Tensor]:
         if not (features and self.head is not None):
             outputs = _named(self.module(*arguments), len(arguments[0]))
-            if self.gives_probabilities:
-                outputs["logits"] = outputs["logits"].clamp(min=1e-30).log()
+            if self.undone in _INVERSES:
+                outputs["logits"] = _INVERSES[self.undone](outputs["logits"])
             return outputs
         found: dict[str, Tensor] = {}
         head = self.module.get_submodule(self.head)

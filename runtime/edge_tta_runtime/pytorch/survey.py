@@ -36,6 +36,7 @@ class Survey(TorchFunctionMode):
         self.layers: dict[str, Layer] = {}
         self.statistics: dict[str, tuple[str, str]] = {}  # the names of each batch norm's mean and variance
         self.linear_outputs: dict[str, Tensor] = {}
+        self.last_sigmoid = torch.zeros(0)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -46,6 +47,8 @@ class Survey(TorchFunctionMode):
             self.used |= dict.fromkeys(filter(None, names))
         if call.name in NORMS or call.name in WEIGHTED:
             self._note_layer(call, result)
+        if call.name in ("sigmoid", "special_expit"):
+            self.last_sigmoid = result.clone()
         return result
 
     def _note_layer(self, call: Call, result: Tensor) -> None:
@@ -54,7 +57,7 @@ class Survey(TorchFunctionMode):
             return
         kind: Any = WEIGHTED.get(call.name, call.name)
         channels = anchor.numel() if kind in NORMS else result.shape[1 if kind == "conv" else -1]
-        layer = self.layers.get(name, Layer(name, kind, channels, 0))
+        layer = self.layers.get(name, Layer(name, kind, channels, 0, epsilon=call.arguments.get("eps", 1e-5)))
         self.layers[name] = replace(layer, input_size=layer.input_size + call.arguments["input"].numel())
         if kind == "batch_norm":
             mean, var = (self.network.name_of(call.arguments[key]) or "" for key in ("running_mean", "running_var"))
@@ -77,11 +80,21 @@ class Survey(TorchFunctionMode):
             kind = "scale" if is_norm else "weight"
         return Parameter(name, tuple(tensor.shape), kind, layer or name)
 
+    def final_activation(self, logits: Tensor) -> str | None:
+        if self.last_sigmoid.flatten().sort().values.equal(logits.flatten().sort().values):
+            return "sigmoid"
+        for name, probabilities in (("softmax", logits), ("log_softmax", logits.exp())):
+            totals = probabilities.sum(dim=1) if logits.ndim > 1 and logits.shape[1] > 1 else torch.zeros(1)
+            if (probabilities >= 0).all() and ((totals - 1).abs() < 1e-4).all():
+                return name
+        return None
+
     def head(self, logits: Tensor) -> str | None:
         """The linear layer that makes the logits."""
         for name, output in self.linear_outputs.items():
             is_module = isinstance(self.network.module.get_submodule(name), torch.nn.Linear)
-            forms = output.flatten(), output.flatten().softmax(0), output.flatten().log_softmax(0)
+            flat = output.flatten()
+            forms = flat, flat.softmax(0), flat.log_softmax(0), flat.sigmoid()
             if is_module and logits.shape == (1, output.numel()) and any(form.allclose(logits[0]) for form in forms):
                 return name
         return None
@@ -120,7 +133,7 @@ def _fingerprint(network: Network) -> str:
 def describe(network: Network, labels: Sequence[str] | None, name: str) -> tuple[ModelInfo, dict[str, tuple[str, str]]]:
     """The model's description, and the names of the batch norms' running means and variances.
 
-    Also settles the network's memory layout, its head, and whether it ends in a softmax.
+    Also settles the network's memory layout, its head, and its final activation.
     """
     norms = [part for part in network.module.modules() if "BatchNorm" in type(part).__name__]
     if any(getattr(norm, "running_mean", 0) is None for norm in norms):
@@ -133,7 +146,7 @@ def describe(network: Network, labels: Sequence[str] | None, name: str) -> tuple
         raise InputError("the module must return logits: as a tensor, or in a dict under the key 'logits' or 'out'")
     shapes = {key: tuple(value.shape[1:]) for key, value in outputs.items() if value.is_floating_point()}
     logits = outputs["logits"]
-    network.gives_probabilities = bool((logits >= 0).all() and ((logits.sum(dim=1) - 1).abs() < 1e-4).all())
+    network.undone = survey.final_activation(logits)
     network.head = survey.head(logits)
     if network.head is not None:
         shapes.setdefault("features", (survey.layers[network.head].input_size,))
