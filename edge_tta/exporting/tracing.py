@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
-import io
 import itertools
-import logging
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import onnx
@@ -19,6 +15,7 @@ from edge_tta_runtime.info import Input
 from edge_tta_runtime.pytorch.frozen import thaw
 
 from ..models.inputs import examples, normalised
+from ..models.quiet import quiet
 
 _OPSET = 21  # the first with a per-channel GroupNormalization
 
@@ -56,19 +53,6 @@ class Traceable(torch.nn.Module):
 
     def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         return tuple(named_outputs(self.model(*inputs)).values())
-
-
-@contextlib.contextmanager
-def quiet() -> Iterator[None]:
-    """The exporter's warnings and dumps are about its own insides; its errors are reported in our words."""
-    previous = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)
-    try:
-        with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logging.disable(previous)
 
 
 def trace(

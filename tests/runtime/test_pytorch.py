@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import edge_tta
+import nets
 import subjects
 from edge_tta import InputError
 from edge_tta_runtime.engine import Plan, Storage
@@ -193,3 +194,32 @@ def test_the_process_grows_by_less_than_the_ceiling_where_plain_saving_would_not
     growth, backward_frames, batch = json.loads(output)
     assert growth < 260 * 2**20 < 24 * batch * 32 * 64 * 64 * 4
     assert backward_frames >= 2 * batch
+
+
+@pytest.mark.parametrize(("last", "name"), [(nn.Sigmoid(), "sigmoid"), (nn.Softmax(1), "softmax"), (nn.Tanh(), None)])
+def test_a_final_activation_is_named_and_taken_off_unless_it_is_kept(last, name):
+    module = subjects.source("convolutional")
+    model, logits = TorchModel(nn.Sequential(module, last), (IMAGE,)), module(subjects.tensors(BATCH)[0].float())
+
+    def answer():
+        engine = model.open(Plan("frozen", 1), 1)
+        return engine.predict(BATCH, engine.source_values, engine.source_statistics)["logits"]
+
+    assert model.final_activation == name
+    assert distance(last(torch.from_numpy(answer())) if name else answer(), last(logits)) < 1e-5
+    model.keep_final_activation()
+    assert distance(answer(), last(logits)) < 1e-5
+
+
+def test_frozen_batch_norms_are_batch_norms():
+    from torchvision.ops import FrozenBatchNorm2d
+
+    frozen = FrozenBatchNorm2d(4, eps=1e-3), timm.layers.FrozenBatchNormAct2d(4)
+    module = nets.scrambled(nn.Sequential(nn.Conv2d(3, 4, 3), *frozen))
+    model = TorchModel(module, (IMAGE,))
+    assert [(each.name, each.epsilon) for each in model.info.batch_norms] == [("1", 1e-3), ("2", 1e-5)]
+    assert [each.name for each in model.info.affine] == ["1.weight", "1.bias", "2.weight", "2.bias"]
+    engine = model.open(Plan("frozen", 1), 1)
+    found = engine.predict(BATCH, engine.source_values, engine.source_statistics)["logits"]
+    assert distance(found, module(subjects.tensors(BATCH)[0].float())) < 1e-5
+    assert tuple(module)[1:] == frozen
