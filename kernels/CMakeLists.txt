@@ -6,7 +6,7 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 option(SANITIZE "Check memory accesses and undefined behaviour" OFF)
 
 find_package(Threads REQUIRED)
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 find_package(nanobind CONFIG REQUIRED)
 
 set(flags_avx2 -mavx2 -mfma -mpopcnt)
@@ -19,13 +19,17 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64")
   list(APPEND builds dotprod)
 endif()
 
-nanobind_add_module(_cpu NB_STATIC NB_DOMAIN edge_tta_cpu cpu.cpp)
+# STABLE_ABI takes effect from Python 3.12, where the wheel is built for it.
+nanobind_add_module(_cpu STABLE_ABI NB_STATIC NB_DOMAIN edge_tta_cpu cpu.cpp)
 install(TARGETS _cpu LIBRARY DESTINATION edge_tta_runtime)
+
+file(GLOB sources CONFIGURE_DEPENDS conv/*.cpp ops/*.cpp module.cpp)
 
 # Each build is a module of its own, so the linker can never hand one build's code to another.
 foreach(build IN LISTS builds)
   set(target _kernels_${build})
-  nanobind_add_module(${target} NB_STATIC NOMINSIZE NB_DOMAIN edge_tta_${build} module.cpp)
+  nanobind_add_module(${target} STABLE_ABI NB_STATIC NOMINSIZE NB_DOMAIN edge_tta_${build} ${sources})
+  target_include_directories(${target} PRIVATE .)
   target_compile_definitions(${target} PRIVATE MODULE_NAME=${target})
   target_compile_options(${target} PRIVATE -O2 -ftree-vectorize -funswitch-loops -fno-math-errno -ffp-contract=fast
                                            -Wall -Wno-psabi -Wno-uninitialized -Wno-maybe-uninitialized ${flags_${build}})

@@ -1,5 +1,7 @@
-// Asks the processor what it can run, before any build of the kernels is loaded.
+// What is the same for every build of the kernels: which of them the processor can run, and the guard on mappings.
 #include <nanobind/nanobind.h>
+
+#include "core/mapping_guard.h"
 
 #if defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
@@ -19,4 +21,9 @@ static const char* best_build() {
   return "baseline";
 }
 
-NB_MODULE(_cpu, m) { m.def("best_build", best_build); }
+NB_MODULE(_cpu, m) {
+  m.def("best_build", best_build);
+  nanobind::class_<edge_tta::MappingGuard>(m, "MappingGuard")
+      .def(nanobind::init<uintptr_t, uintptr_t>())
+      .def("tripped", &edge_tta::MappingGuard::tripped);
+}

@@ -7,15 +7,11 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "conv.h"
-#include "depthwise.h"
-#include "glance.h"
-#include "pooling.h"
-#include "rows.h"
-#include "strided.h"
-#include "weights.h"
+#include "conv/gemm.h"
+#include "kernels.h"
 
 namespace nb = nanobind;
+using namespace edge_tta;
 
 namespace nanobind::detail {
 // Takes any array in main memory, or None, without ever copying it.
@@ -29,7 +25,7 @@ struct type_caster<Tensor> {
     if (!try_cast(source, array, false)) return false;
     const auto type = array.dtype();
     value.type = type == dtype<float>()      ? kFloat
-                 : type == dtype<uint16_t>() ? kHalf
+                 : type == dtype<uint16_t>() ? kBf16
                  : type == dtype<int8_t>()   ? kInt8
                  : type == dtype<uint8_t>()  ? kByte
                                              : 0;
@@ -67,7 +63,7 @@ static void define(nb::module_& m, const char* name, R (*function)(Threads, A...
 MODULE(MODULE_NAME, m) {
   using namespace nb::literals;
   nb::set_leak_warnings(false);
-  nb::class_<Pool>(m, "Pool").def(nb::init<int>());
+  nb::class_<ThreadPool>(m, "Pool").def(nb::init<int>());
   nb::class_<Kernel>(m, "Kernel")
       .def("__call__", [](const Kernel& k) { k.run(); }, nb::call_guard<nb::gil_scoped_release>());
   m.def("sequence", [](std::vector<Kernel> kernels) {
@@ -76,7 +72,7 @@ MODULE(MODULE_NAME, m) {
     }};
   });
   nb::class_<Activation>(m, "Activation").def(nb::init<std::string, float, float>(), "name"_a, "a"_a = 0, "b"_a = 0);
-  nb::class_<Storage>(m, "Storage").def(nb::init<int, double>());
+  nb::class_<Storage>(m, "Storage").def(nb::init<int, double>()).def_prop_ro("sparse", &Storage::sparse);
   nb::class_<Window>(m, "Window").def(nb::init<Window::Pair, Window::Pair, Window::Pair, Window::Pair>());
   nb::class_<Epilogue>(m, "Epilogue")
       .def(nb::init<Tensor, Tensor, Tensor, Tensor, Tensor, float, Tensor, Activation>(), "bias"_a.none(),
@@ -94,6 +90,11 @@ MODULE(MODULE_NAME, m) {
   m.def("saved_bytes",
         [=](std::array<Index, 3> shape, Storage storage) { return Store::bytes(chunks(shape), storage); });
   m.def("mask_bytes", [=](std::array<Index, 3> shape) { return chunks(shape).mask_bytes(); });
+  m.def("matmul_scratch_bytes", matmul_scratch_bytes);
+  m.def("chunk_scratch_bytes",
+        [](Index channels) { return 4 * 2 * Chunks(1, kChunkElements, channels).buffer_floats(); });
+  m.attr("PANEL") = kPanel;
+  m.attr("CHUNK") = kChunkElements;
   m.def("glance", glance);
   m.def("conv_scratch_bytes", conv_scratch_bytes);
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
 from .info import Array, ModelInfo, Parameter
+from .native import kernels
 
 Batch = Mapping[str, Array]  # by input or output name; every array has a leading frame axis
 Level = Literal["gradients", "statistics", "frozen"]
@@ -27,6 +28,22 @@ class Storage(NamedTuple):
 
     bits: int = 32
     keep: float = 1.0
+
+    @property
+    def sparse(self) -> bool:
+        """Whether a bit mask and the kept values are smaller than all the values. If not, all are saved."""
+        return bool(kernels.Storage(*self).sparse)
+
+    @property
+    def bits_per_element(self) -> float:
+        return self.bits * self.keep + 1 if self.sparse else self.bits
+
+
+class Capabilities(NamedTuple):
+    """The ways of saving memory that not every engine has. A plan asks only for those that its engine has."""
+
+    bf16: bool = False  # `Plan.half`
+    drop_weights: bool = False
 
 
 @dataclass(frozen=True)
@@ -129,6 +146,7 @@ class Model(Protocol):
     """Something that can be planned for and then run: a bundle, or a wrapped PyTorch module."""
 
     info: ModelInfo
+    capabilities: Capabilities
 
     def cost(self, plan: Plan, threads: int) -> dict[str, int]:
         """Peak bytes under `plan`, as `libraries`, `weights`, `working` and `saved`."""

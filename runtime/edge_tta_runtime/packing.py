@@ -1,8 +1,9 @@
-"""Packs any array the way the engines save activations."""
+"""Packs any array the way the engines save activations, and fits keep ratios to a budget."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,12 +12,10 @@ from .engine import Storage
 from .info import Array
 from .native import kernels
 
-_ROW = 2048  # one chunk of the store
-
 
 def rows_of(size: int) -> tuple[int, int]:
     """A shape for kernels that treat every element alike."""
-    row = math.gcd(size, _ROW)
+    row = math.gcd(size, kernels.CHUNK)
     return size // row, row
 
 
@@ -47,3 +46,26 @@ def pack(values: Array, storage: Storage) -> Packed:
     rows = np.ascontiguousarray(values).reshape((1, *rows_of(values.size)))
     kernels.pack(kernels.Pool(1), rows, data, kernels.Storage(*storage))()
     return Packed(data, values.size, storage)
+
+
+def saved_bits(sizes: Mapping[str, float], keep: Mapping[str, float], bits: int) -> float:
+    """What the layers in `keep` save at those ratios. `sizes` counts each layer's elements."""
+    return sum(sizes[layer] * Storage(bits, ratio).bits_per_element for layer, ratio in keep.items())
+
+
+def fit_keep(
+    keep: Mapping[str, float], fits: Callable[[dict[str, float]], bool], most: float = 1.0
+) -> dict[str, float]:
+    """`keep` times the largest factor, up to `most`, that `fits`, with no ratio above 1. All 0 if none fits."""
+
+    def scaled(factor: float) -> dict[str, float]:
+        return {layer: min(max(float(ratio), 0.0) * factor, 1.0) for layer, ratio in keep.items()}
+
+    if fits(best := scaled(most)):
+        return best
+    low, high, best = -20.0, math.log2(most), scaled(0)
+    while high - low > 1e-3:  # by halving the factor's logarithm, since ratios can differ by orders of magnitude
+        middle = (low + high) / 2
+        ratios = scaled(2**middle)
+        low, high, best = (middle, high, ratios) if fits(ratios) else (low, middle, best)
+    return best

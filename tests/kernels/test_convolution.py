@@ -39,9 +39,9 @@ class Case:
             kernels.depthwise(POOL, x, packed, out, window, transposed, PLAIN)()
             return out
         if transposed:
-            turned = np.empty(layouts.turned_shape(packed, shape[3], x.shape[3]), packed.dtype)
-            kernels.transpose_weights(POOL, packed, turned)()
-            packed = turned
+            swapped = np.empty(layouts.transposed_shape(packed, shape[3], x.shape[3]), packed.dtype)
+            kernels.transpose_weights(POOL, packed, swapped)()
+            packed = swapped
         kernels.conv(POOL, x, packed, scale, out, window, transposed, PLAIN)()
         return out
 
@@ -91,13 +91,13 @@ def test_int8_follows_float_in_both_directions_at_any_scale(case, gain):
     assert distance(case.run(gain * case.g, levels, scale, case.x.shape, True) / gain, exact) < 0.04
 
 
-@pytest.mark.parametrize("half", [False, True])
+@pytest.mark.parametrize("bf16", [False, True])
 @pytest.mark.parametrize("curve", ["clip", "swish"])
 @pytest.mark.parametrize("channels", [(1, 7, 21), (1, 40, 35), (21, 1, 1)], ids=["direct", "winograd", "depthwise"])
-def test_a_norm_a_residual_and_an_activation_follow_in_the_same_pass(channels, curve, half):
+def test_a_norm_a_residual_and_an_activation_follow_in_the_same_pass(channels, curve, bf16):
     case = Case(0, (11, 8), channels, 3, 1, 1, 1)
     bias, scale, shift, mean, var = np.random.default_rng(1).uniform(0.5, 2, (5, case.y.shape[3])).astype(np.float32)
-    x, out = ((array.view(np.uint32) >> 16).astype(np.uint16) if half else array.copy() for array in (case.x, case.g))
+    x, out = ((array.view(np.uint32) >> 16).astype(np.uint16) if bf16 else array.copy() for array in (case.x, case.g))
     epilogue = kernels.Epilogue(bias, scale, shift, mean, var, 1e-3, out, kernels.Activation(curve, 1, 6))
     packed, window = layouts.pack(case.w, case.groups), kernels.Window(*case.geometry)
     if packed.ndim == 2:
@@ -105,9 +105,9 @@ def test_a_norm_a_residual_and_an_activation_follow_in_the_same_pass(channels, c
     else:
         kernels.conv(POOL, x, packed, None, out, window, False, epilogue)()
     sums = (case.y + bias - mean) / np.sqrt(var + 1e-3) * scale + shift + case.g
-    found = (out.astype(np.uint32) << 16).view(np.float32) if half else out
+    found = (out.astype(np.uint32) << 16).view(np.float32) if bf16 else out
     assert distance(found, sums.clip(1, 6) if curve == "clip" else sums / (1 + np.exp(-sums))) < (
-        0.02 if half else 1e-5
+        0.02 if bf16 else 1e-5
     )
 
 

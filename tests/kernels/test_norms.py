@@ -1,6 +1,8 @@
 """Norm layers, activations and strided products against their formulas in float64."""
 
 import math
+import os
+import signal
 import threading
 
 import numpy as np
@@ -153,3 +155,14 @@ def test_a_kernel_lets_other_python_threads_run():
         if halfway:
             break
     assert halfway
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_can_drop_a_pool_whose_workers_it_lacks():
+    x, pool = normal(1, 600, 600), kernels.Pool(3)
+    kernels.softmax(pool, x, x)()
+    if (child := os.fork()) == 0:
+        signal.alarm(60)
+        del pool
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0

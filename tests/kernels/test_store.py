@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from edge_tta_runtime.engine import Storage
 from edge_tta_runtime.native import kernels
-from edge_tta_runtime.packing import pack
+from edge_tta_runtime.packing import fit_keep, pack, saved_bits
 
 seeded = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 
@@ -96,3 +96,11 @@ def test_unpacking_noise_stays_inside_its_buffers():
     noise = np.random.default_rng(0).integers(0, 256, kernels.saved_bytes(out.shape, storage), np.uint8)
     kernels.unpack(kernels.Pool(1), noise, out, storage)()
     assert np.isnan(out).all()
+
+
+@pytest.mark.parametrize(
+    ("budget", "most", "wanted"), [(9e9, 1, (0.5, 0.1)), (440, 1, (0.25, 0.05)), (1220, 1e6, (1, 0.4)), (1, 1, (0, 0))]
+)
+def test_keep_ratios_take_the_largest_common_factor_that_fits(budget, most, wanted):
+    found = fit_keep({"a": 0.5, "b": 0.1}, lambda keep: saved_bits({"a": 100, "b": 100}, keep, 8) <= budget, most)
+    assert tuple(found.values()) == pytest.approx(wanted, rel=2e-3)

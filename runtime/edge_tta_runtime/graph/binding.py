@@ -20,7 +20,7 @@ from .workspace import Workspace
 
 Step = Callable[[], None]
 DROP_AFTER_BYTES = 2 << 20  # of weights read since their pages were last returned
-_LEAST_SCRATCH_BYTES = 1 << 18  # covers the kernels that work on chunks
+_SHARED_SCRATCH_BYTES = 1 << 18  # per-channel tables and partial sums, and a weight gradient's blocks
 
 
 def _window(op: Op) -> Any:
@@ -31,19 +31,22 @@ def _activation(op: Op) -> Any:
     return kernels.Activation(*op.attrs.get("activation", ["none"]))
 
 
-def scratch_bytes(schedule: Schedule, arrays: Mapping[str, Array], frames: int, half: bool) -> int:
+def scratch_bytes(schedule: Schedule, arrays: Mapping[str, Array], frames: int, bf16: bool) -> int:
     """What each thread needs beside the arena, for up to `frames` frames."""
     most = 0
     for op in (*schedule.forward, *schedule.backward):
-        most = max([most, *(4 * 300 * max(term.a.shape[-2:]) for term in op.terms if term.matmul)])
+        for term in (term for term in op.terms if term.matmul):  # either side may become the rows
+            most = max(most, *(kernels.matmul_scratch_bytes(rows, term.a.shape[-1]) for rows in term.out.shape[-2:]))
+        if "shape" in op.attrs:
+            most = max(most, kernels.chunk_scratch_bytes(op.attrs["shape"][1]))
         if op.kind not in ("conv", "conv_backward") or (packed := arrays[op.inputs["weights"]]).ndim == 2:
             continue
         backward = op.kind == "conv_backward"
         shapes = [(frames, *op.attrs[side]) for side in (("to", "from") if backward else ("from", "to"))]
-        x_half = op.inputs["x"] in schedule.buffers and schedule.dtype(op.inputs["x"], half) == np.uint16
+        x_bf16 = op.inputs["x"] in schedule.buffers and schedule.dtype(op.inputs["x"], bf16) == np.uint16
         layer = _window(op), op.attrs["transposed"] != backward, len(packed), packed.dtype == np.int8
-        most = max(most, kernels.conv_scratch_bytes(*shapes, *layer, x_half))
-    return _LEAST_SCRATCH_BYTES + most
+        most = max(most, kernels.conv_scratch_bytes(*shapes, *layer, x_bf16))
+    return _SHARED_SCRATCH_BYTES + most
 
 
 def _joined(steps: Iterable[Step]) -> Iterator[Step]:
@@ -57,7 +60,7 @@ class Program:
     """A schedule bound to a workspace, for a fixed number of frames."""
 
     def __init__(self, schedule: Schedule, layout: Layout, space: Workspace, frames: int) -> None:
-        self.schedule, self._layout, self._space, self._frames, self._pool = schedule, layout, space, frames, space.pool
+        self.schedule, self._layout, self._space, self.frames, self._pool = schedule, layout, space, frames, space.pool
         self.forward, self.backward = list(self._steps(schedule.forward)), list(self._steps(schedule.backward))
         if schedule.serving:  # a learning pass keeps its steps, so that it can be cut short between them
             self.forward = list(_joined(self.forward))
@@ -74,21 +77,24 @@ class Program:
                 yield release
                 read_bytes = 0
             read_bytes += size
-            yield from getattr(self, f"_bind_{op.kind}")(op)
+            yield from self.bind(op)
         if release:
             yield release
+
+    def bind(self, op: Op) -> list[Step]:
+        return list(getattr(self, f"_bind_{op.kind}")(op))
 
     def flat(self, name: str) -> Array:
         if name not in self.schedule.buffers:
             return self._space.array(name).reshape(1, -1)
-        shape = (self._frames, self.schedule.buffers[name].size)
+        shape = (self.frames, self.schedule.buffers[name].size)
         return np.ndarray(
-            shape, self.schedule.dtype(name, self._layout.half), self._space.arena, self._layout.offsets[name]
+            shape, self.schedule.dtype(name, self._layout.bf16), self._space.arena, self._layout.offsets[name]
         )
 
     def _tensors(self, op: Op, roles: str, shape: Sequence[int]) -> list[Array | None]:
         names = [op.inputs.get(role) or op.outputs.get(role) for role in roles.split()]
-        return [None if name is None else self.flat(name).reshape(self._frames, *shape) for name in names]
+        return [None if name is None else self.flat(name).reshape(self.frames, *shape) for name in names]
 
     def _arrays(self, op: Op, roles: str) -> list[Array | None]:
         names = [op.inputs.get(role) or op.outputs.get(role) for role in roles.split()]
@@ -128,13 +134,13 @@ class Program:
 
     def _bind_conv_backward(self, op: Op) -> Iterable[Step]:
         weights = self._space.weights(op)
-        if "turned" in op.outputs:
-            name = op.outputs["turned"]
-            turned = np.ndarray(
-                self.schedule.turned[name], weights.dtype, self._space.arena, self._layout.offsets[name]
+        if "transposed_weights" in op.outputs:
+            name = op.outputs["transposed_weights"]
+            transposed_weights = np.ndarray(
+                self.schedule.transposed_weights[name], weights.dtype, self._space.arena, self._layout.offsets[name]
             )
-            yield kernels.transpose_weights(self._pool, weights, turned)
-            weights = turned
+            yield kernels.transpose_weights(self._pool, weights, transposed_weights)
+            weights = transposed_weights
         yield self._convolve(op, weights, "to", "from", not op.attrs["transposed"], [*[None] * 5, _activation(op)])
 
     def _bind_weight_gradient(self, op: Op) -> Iterable[Step]:
@@ -219,7 +225,7 @@ class Program:
         yield kernels.pixels(self._pool, x, *self._arrays(op, "factor term"), out)
 
     def _bind_sum(self, op: Op) -> Iterable[Step]:
-        return bind_sum(op, self.flat, self._frames, self._pool)
+        return bind_sum(op, self.flat, self.frames, self._pool)
 
     def _bind_onnx(self, op: Op) -> Iterable[Step]:
         inputs = [self.flat(name) for role, name in op.inputs.items() if role.startswith("x")]

@@ -11,10 +11,11 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from ..engine import Batch, Plan, Recording, Statistics, Storage
+from ..engine import Batch, Capabilities, Plan, Recording, Statistics, Storage
 from ..errors import EdgeTTAError
 from ..info import Array, ModelInfo
 from ..native import kernels
+from ..packing import fit_keep
 from . import segments
 from .binding import DROP_AFTER_BYTES, Program, Step, scratch_bytes
 from .ir import Graph
@@ -27,6 +28,8 @@ _PROGRAMS_KEPT = 3
 
 class GraphModel:
     """`arrays` holds the weights; `release` returns their pages to the system."""
+
+    capabilities = Capabilities(bf16=True, drop_weights=True)
 
     def __init__(
         self, info: ModelInfo, graph: Graph, arrays: Mapping[str, Array], release: Callable[[], None] = lambda: None
@@ -55,7 +58,7 @@ class GraphModel:
 
     def _scratch_bytes(self, schedule: Schedule, layout: Layout) -> int:
         """Most of the plans that a planner tries differ in nothing that this depends on."""
-        known, key = self._scratch.setdefault(schedule, {}), (layout.frames, layout.half)
+        known, key = self._scratch.setdefault(schedule, {}), (layout.frames, layout.bf16)
         if key not in known:
             known[key] = scratch_bytes(schedule, self.arrays, *key)
         return known[key]
@@ -146,17 +149,10 @@ class GraphEngine:
     def _fitted(self, schedule: Schedule, frames: int, keep: Mapping[str, float] | None, room: int) -> Layout:
         """The layout with the largest common factor on `keep` that the arena has room for."""
 
-        def scaled(factor: float) -> Layout:
-            ratios = keep and {layer: min(max(float(ratio), 0.0), 1.0) * factor for layer, ratio in keep.items()}
+        def layout(ratios: Mapping[str, float] | None) -> Layout:
             return schedule.layout(frames, self.plan.half, self.plan.storage, ratios)
 
-        best = scaled(1)
-        if best.peak_bytes > room and keep:
-            low, high, best = 0.0, 1.0, scaled(0)
-            for _ in range(8):
-                middle = (low + high) / 2
-                layout = scaled(middle)
-                low, high, best = (middle, high, layout) if layout.peak_bytes <= room else (low, middle, best)
+        best = layout(keep and fit_keep(keep, lambda ratios: layout(ratios).peak_bytes <= room))
         if best.peak_bytes > room:  # fewer frames can, rarely, pack worse; the planned places always fit
             planned = schedule.layout(self.plan.replay or self.plan.batch, self.plan.half, self.plan.storage)
             return schedule.resized(planned, frames)
@@ -222,6 +218,14 @@ class GraphEngine:
                 seed[:] = gradients[name][part].reshape(seed.shape) if name in gradients else 0
             self._run(program.backward)
         return space.gradient.copy()
+
+    def programs(self) -> dict[str, Program]:
+        """The serving pass, and a learning pass of the planned size if the plan has one."""
+        found = {"serve": self._serve}
+        if self.plan.level != "frozen":
+            kind = "record" if self.plan.level == "gradients" else "measure"
+            found["learn"] = self._program(kind, 0, self.plan.replay or self.plan.batch, None)
+        return found
 
     def commit(self) -> None:
         for space in self._spaces.values():

@@ -17,7 +17,7 @@ from .fusion import fuse
 from .gradients import Saved, Tape, gradient_name
 from .ir import Graph, Op, leading_to
 
-_HALF_SIZE = 4096  # smaller buffers stay in 32 bits: they cost little, and include every pooled feature
+_BF16_SIZE = 4096  # smaller buffers stay in 32 bits: they cost little, and include every pooled feature
 
 # The inputs that an op's output may overwrite, best first.
 _IN_PLACE: dict[str, tuple[str, ...]] = {
@@ -42,7 +42,7 @@ class Layout:
     saved_bytes: Mapping[str, int]
     storage: Mapping[str, Storage]
     frames: int
-    half: bool
+    bf16: bool
     peak_bytes: int
 
 
@@ -67,14 +67,14 @@ class Schedule:
         self.seeds = {
             name: gradient_name(end) for name, end in self.outputs.items() if gradient_name(end) in self.buffers
         }
-        self.turned: dict[str, tuple[int, ...]] = {}  # weights with their channels swapped, alive for one op
-        self._turned_bytes: dict[str, int] = {}
+        self.transposed_weights: dict[str, tuple[int, ...]] = {}  # channels swapped, alive for one op
+        self._transposed_bytes: dict[str, int] = {}
         for index, op in enumerate(self.backward):
             packed = arrays[op.inputs["weights"]] if op.kind == "conv_backward" else None
             if packed is not None and packed.ndim > 2:
-                name = op.outputs["turned"] = f"turned {index}"
-                self.turned[name] = weights.turned_shape(packed, op.attrs["from"][2], op.attrs["to"][2])
-                self._turned_bytes[name] = math.prod(self.turned[name]) * packed.itemsize
+                name = op.outputs["transposed_weights"] = f"transposed_weights {index}"
+                self.transposed_weights[name] = weights.transposed_shape(packed, op.attrs["from"][2], op.attrs["to"][2])
+                self._transposed_bytes[name] = math.prod(self.transposed_weights[name]) * packed.itemsize
         # The caller's reads and writes are steps too.
         feed = Op("feed", {}, graph.inputs)
         self._steps = [feed, *self.forward, Op("fetch", self.outputs, {}), Op("feed", {}, self.seeds), *self.backward]
@@ -90,11 +90,11 @@ class Schedule:
         self._wide.update(graph.inputs.values(), self.outputs.values(), self.seeds.values())
         self._placed: dict[tuple[int, bool], tuple[dict[str, int], Array]] = {}
 
-    def dtype(self, name: str, half: bool) -> np.dtype:
+    def dtype(self, name: str, bf16: bool) -> np.dtype:
         size, kind = self.buffers[name]
         if kind != "real":
             return np.dtype(kind)
-        return np.dtype(np.uint16 if half and size > _HALF_SIZE and name not in self._wide else np.float32)
+        return np.dtype(np.uint16 if bf16 and size > _BF16_SIZE and name not in self._wide else np.float32)
 
     def _heirs(self, sizes: Mapping[str, int]) -> list[tuple[str, str]]:
         heirs = []
@@ -107,16 +107,16 @@ class Schedule:
                     break
         return heirs
 
-    def _place(self, frames: int, half: bool) -> tuple[dict[str, int], Array]:
-        if (frames, half) not in self._placed:
+    def _place(self, frames: int, bf16: bool) -> tuple[dict[str, int], Array]:
+        if (frames, bf16) not in self._placed:
             used = [name for name in self._lives if name in self.buffers]
-            sizes = {name: frames * self.buffers[name].size * self.dtype(name, half).itemsize for name in used}
-            placed = arena.place(sizes | self._turned_bytes, self._lives, self._heirs(sizes), len(self._steps))
-            self._placed = {**dict(list(self._placed.items())[-3:]), (frames, half): placed}
-        return self._placed[frames, half]
+            sizes = {name: frames * self.buffers[name].size * self.dtype(name, bf16).itemsize for name in used}
+            placed = arena.place(sizes | self._transposed_bytes, self._lives, self._heirs(sizes), len(self._steps))
+            self._placed = {**dict(list(self._placed.items())[-3:]), (frames, bf16): placed}
+        return self._placed[frames, bf16]
 
-    def layout(self, frames: int, half: bool, storage: Storage, keep: Mapping[str, float] | None = None) -> Layout:
-        offsets, heights = self._place(frames, half)
+    def layout(self, frames: int, bf16: bool, storage: Storage, keep: Mapping[str, float] | None = None) -> Layout:
+        offsets, heights = self._place(frames, bf16)
         chosen = {
             name: Storage(
                 max(storage.bits, saved.min_bits), (keep or {}).get(saved.layer, storage.keep) if saved.layer else 1.0
@@ -125,7 +125,7 @@ class Schedule:
         }
         sizes = {name: _saved_bytes(saved, frames, chosen[name]) for name, saved in self.saved.items()}
         depths, reach = arena.stack(sizes, self._lives, len(self._steps))
-        return Layout(offsets, depths, sizes, chosen, frames, half, int((heights + reach).max()))
+        return Layout(offsets, depths, sizes, chosen, frames, bf16, int((heights + reach).max()))
 
     def resized(self, layout: Layout, frames: int) -> Layout:
         """The same places, holding fewer frames."""

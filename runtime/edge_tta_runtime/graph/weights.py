@@ -5,8 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from ..info import Array
+from ..native import kernels
 
-PANEL = 16
+PANEL: int = kernels.PANEL
 
 
 def _padded(array: Array, axis: int, unit: int) -> Array:
@@ -44,7 +45,7 @@ def pack(weights: Array, groups: int, transposed: bool = False) -> Array:
     )
 
 
-def turned_shape(packed: Array, inputs: int, outputs: int) -> tuple[int, ...]:
+def transposed_shape(packed: Array, inputs: int, outputs: int) -> tuple[int, ...]:
     """The shape of packed weights once their input and output channels are swapped."""
     groups, _, taps, _, width = packed.shape
     return groups, -(-inputs // groups // PANEL), taps, -(-outputs // groups // (width // PANEL)), width

@@ -4,12 +4,14 @@
 // columns, word after word, so one layout serves every instruction set and weights are used where they are mapped.
 #pragma once
 
-#include "tensor.h"
+#include "core/tensor.h"
+
+namespace edge_tta {
 
 constexpr Index kPanel = 16;
-constexpr Index kTileRows = 6;
-constexpr Index kTileVectors = kLanes == 16 ? 4 : kLanes == 8 ? 2 : 4;
-constexpr Index kTileColumns = kTileVectors * kLanes;
+constexpr Index kMr = 6;
+constexpr Index kNrVectors = kLanes == 16 ? 4 : kLanes == 8 ? 2 : 4;
+constexpr Index kNr = kNrVectors * kLanes;
 constexpr Index kBlockWords = kLanes == 16 ? 128 : 256;  // so that a block of the right operand stays in the L1 cache
 
 // A run of the sum: where it starts in each left row, at which word of a panel, and its length.
@@ -47,23 +49,23 @@ struct Panels {
   Index stride;  // between panels
 };
 
-// Stands in where finished tiles go to memory like the others, rather than to an outlet that takes them from registers.
-struct NoOutlet {
+// Stands in where finished tiles go to memory like the others, rather than to a sink that takes them from registers.
+struct NoSink {
   template <class Sums>
   void take(const Sums&, Index) const {}
 };
 
-// Of the left operand's rows from `row`. Their sums are left in `sums`, unless there is an outlet.
-template <class Outlet, bool kQuantised, int kRows, int kVectors>
+// Of the left operand's rows from `row`. Their sums are left in `sums`, unless there is a sink.
+template <class TileSink, bool kQuantised, int kRows, int kVectors>
 void tile(const float* const* rows, Index row, const Block& block, Panels right, const float* ahead, float* sums,
-          bool resume, const Outlet* outlet) {
+          bool resume, const TileSink* sink) {
   using Sum = std::conditional_t<kQuantised, Ints, Vec>;
   Sum sum[kRows][kVectors];
   UNROLL
   for (int r = 0; r < kRows; ++r) {
     UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      sum[r][v] = resume ? load<Sum>(sums + r * kTileColumns + v * kLanes) : Sum{};
+      sum[r][v] = resume ? load<Sum>(sums + r * kNr + v * kLanes) : Sum{};
     }
   }
   for (const Run& run : block) {
@@ -94,42 +96,42 @@ void tile(const float* const* rows, Index row, const Block& block, Panels right,
       }
     }
   }
-  if (outlet) return outlet->take(sum, row);
+  if (sink) return sink->take(sum, row);
   UNROLL
   for (int r = 0; r < kRows; ++r) {
     UNROLL
-    for (int v = 0; v < kVectors; ++v) store(sums + r * kTileColumns + v * kLanes, sum[r][v]);
+    for (int v = 0; v < kVectors; ++v) store(sums + r * kNr + v * kLanes, sum[r][v]);
   }
 }
 
-template <class Outlet, bool kQuantised, size_t... I>
+template <class TileSink, bool kQuantised, size_t... I>
 constexpr auto tile_table(std::index_sequence<I...>) {
-  return std::array{&tile<Outlet, kQuantised, I / kTileVectors + 1, I % kTileVectors + 1>...};
+  return std::array{&tile<TileSink, kQuantised, I / kNrVectors + 1, I % kNrVectors + 1>...};
 }
 
-template <class Outlet = NoOutlet>
+template <class TileSink = NoSink>
 INLINE auto tile_for(bool quantised, Index rows, Index columns) {
-  constexpr auto order = std::make_index_sequence<kTileRows * kTileVectors>{};
-  static constexpr std::array tables{tile_table<Outlet, false>(order), tile_table<Outlet, true>(order)};
-  return tables[quantised][(rows - 1) * kTileVectors + ceil_div(columns, kLanes) - 1];
+  constexpr auto order = std::make_index_sequence<kMr * kNrVectors>{};
+  static constexpr std::array tables{tile_table<TileSink, false>(order), tile_table<TileSink, true>(order)};
+  return tables[quantised][(rows - 1) * kNrVectors + ceil_div(columns, kLanes) - 1];
 }
 
-// Multiplies `count` rows by up to kTileColumns columns, and calls `finish(first_row, rows, sums)` for each finished
-// tile, in order. `sums` is scratch for count * kTileColumns floats.
-template <class F, class Outlet = NoOutlet>
+// Multiplies `count` rows by up to kNr columns, and calls `finish(first_row, rows, sums)` for each finished
+// tile, in order. `sums` is scratch for count * kNr floats.
+template <class F, class TileSink = NoSink>
 INLINE void multiply(bool quantised, const float* const* rows, Index count, const std::vector<Block>& blocks,
-                     Panels right, Index columns, float* sums, F finish, const Outlet* outlet = nullptr) {
+                     Panels right, Index columns, float* sums, F finish, const TileSink* sink = nullptr) {
   const Index panels = ceil_div(columns, kPanel);
   for (size_t b = 0; b < blocks.size(); ++b) {
     // At one frame, weights come straight from memory: the first tiles each fetch one panel of the next block.
     const bool last = b + 1 == blocks.size();
     const float* next = right.data + (last ? panels * right.stride : blocks[b + 1][0].right * kPanel);
-    for (Index row = 0, t = 0; row < count; row += kTileRows, ++t) {
-      const Index height = std::min(kTileRows, count - row);
-      float* out = blocks.size() == 1 ? sums : sums + row * kTileColumns;
+    for (Index row = 0, t = 0; row < count; row += kMr, ++t) {
+      const Index height = std::min(kMr, count - row);
+      float* out = blocks.size() == 1 ? sums : sums + row * kNr;
       const float* ahead = t < panels ? next + t * right.stride : right.data;
-      tile_for<Outlet>(quantised, height, columns)(rows, row, blocks[b], right, ahead, out, b > 0,
-                                                   last ? outlet : nullptr);
+      tile_for<TileSink>(quantised, height, columns)(rows, row, blocks[b], right, ahead, out, b > 0,
+                                                     last ? sink : nullptr);
       if (last) finish(row, height, out);
     }
   }
@@ -143,3 +145,5 @@ inline Panels pack_panels(float* to, Reals from, Index words, Index columns, Ind
   }
   return {to, words * kPanel};
 }
+
+}  // namespace edge_tta

@@ -1,7 +1,9 @@
 // The geometry of a sliding window over channels-last frames, run forwards or transposed.
 #pragma once
 
-#include "tensor.h"
+#include "core/tensor.h"
+
+namespace edge_tta {
 
 // One axis of a pass: outputs `first`, `first + out_step`, ..., of which the i-th reads `i * in_step + offset` for
 // each tap's offset. Reads outside the input see padding.
@@ -95,3 +97,5 @@ INLINE void for_row(const Pass& pass, Index i, const Window& window, const Shape
     body(out_row + j * pass.x.out_step, hits, count);
   }
 }
+
+}  // namespace edge_tta

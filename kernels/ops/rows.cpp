@@ -1,7 +1,8 @@
 // Layer norm and softmax, which work along the last axis of [frames, rows, channels].
-#pragma once
+#include "kernels.h"
+#include "ops/norm.h"
 
-#include "norm.h"
+namespace edge_tta {
 
 template <class F>
 INLINE float sum_row(Index count, F term) {
@@ -11,8 +12,8 @@ INLINE float sum_row(Index count, F term) {
 }
 
 // `inverses` receives 1 / deviation for each row.
-inline Kernel layer_norm(Threads pool, Tensor x, Tensor scale, Tensor shift, Tensor out, float eps, Tensor saved,
-                         Tensor inverses, Storage storage) {
+Kernel layer_norm(Threads pool, Tensor x, Tensor scale, Tensor shift, Tensor out, float eps, Tensor saved,
+                  Tensor inverses, Storage storage) {
   x.check("x", kReal, kRead, {-1, -1, -1});
   out.check("out", kReal, kWrite, x.shape);
   const Chunks chunks(x);
@@ -48,9 +49,9 @@ inline Kernel layer_norm(Threads pool, Tensor x, Tensor scale, Tensor shift, Ten
 }
 
 // Adds to the gradients of the scale and shift; `out` receives the input's gradient plus `addend`.
-inline Kernel layer_norm_backward(Threads pool, Tensor gradient, Tensor addend, Tensor scale, Tensor out,
-                                  Tensor scale_gradient, Tensor shift_gradient, Tensor saved, Tensor inverses,
-                                  Storage storage) {
+Kernel layer_norm_backward(Threads pool, Tensor gradient, Tensor addend, Tensor scale, Tensor out,
+                           Tensor scale_gradient, Tensor shift_gradient, Tensor saved, Tensor inverses,
+                           Storage storage) {
   gradient.check("gradient", kReal, kRead, {-1, -1, -1});
   addend.check("addend", kReal, kOptional, gradient.shape);
   out.check("out", kReal, kWrite | kOptional, gradient.shape);
@@ -92,7 +93,7 @@ inline Kernel layer_norm_backward(Threads pool, Tensor gradient, Tensor addend, 
   }};
 }
 
-inline Kernel softmax(Threads pool, Tensor x, Tensor out) {
+Kernel softmax(Threads pool, Tensor x, Tensor out) {
   x.check("x", kReal, kRead, {-1, -1, -1});
   out.check("out", kReal, kWrite, x.shape);
   return {[=, chunks = Chunks(x)] {
@@ -115,7 +116,7 @@ inline Kernel softmax(Threads pool, Tensor x, Tensor out) {
 }
 
 // `y` is the softmax's output.
-inline Kernel softmax_backward(Threads pool, Tensor gradient, Tensor y, Tensor out) {
+Kernel softmax_backward(Threads pool, Tensor gradient, Tensor y, Tensor out) {
   gradient.check("gradient", kReal, kRead, {-1, -1, -1});
   y.check("y", kReal, kRead, gradient.shape);
   out.check("out", kReal, kWrite, gradient.shape);
@@ -129,3 +130,5 @@ inline Kernel softmax_backward(Threads pool, Tensor gradient, Tensor y, Tensor o
     });
   }};
 }
+
+}  // namespace edge_tta

@@ -2,13 +2,12 @@
 //
 // Each 4x4 tile of the output comes from 36 matrix products. The weights are transformed as they are needed, a block
 // at a time, so they stay where they are mapped and no larger copy of them exists.
-#pragma once
+#include "conv/convolution.h"
+#include "conv/gemm.h"
 
-#include "epilogue.h"
-#include "gemm.h"
-#include "window.h"
+namespace edge_tta {
 
-class Winograd {
+class Winograd : public Convolution {
  public:
   static bool suits(const Shape& in, const Shape& out, const Window& window, Index groups) {
     const Window::Pair ones{1, 1};
@@ -27,14 +26,14 @@ class Winograd {
         width_(round_up(in[3], 16)),
         most_tiles_(std::min(out[0] * per_frame_, std::clamp<Index>(kTileFloats / width_, 16, 54))) {}
 
-  Index scratch_floats() const {
-    Carver counter;
-    carve(counter);
+  Index scratch_floats() const override {
+    BumpAllocator counter;
+    allocate(counter);
     return counter.used;
   }
 
-  void run(Pool& pool, Reals x, const float* weights, const Finish& finish) const {
-    const Index tiles = out_[0] * per_frame_, strips = ceil_div(out_[3], kTileColumns);
+  void run(ThreadPool& pool, const Operands& o) const override {
+    const Index tiles = out_[0] * per_frame_, strips = ceil_div(out_[3], kNr);
     Index tasks = ceil_div(tiles, most_tiles_), splits = 1;
     // Cutting the tiles repeats the transform of the weights, and cutting the columns that of the input.
     if (tiles >= 24 * pool.threads()) {
@@ -43,16 +42,16 @@ class Winograd {
       splits = std::min(strips, ceil_div(pool.threads(), tasks));
     }
     pool.run(tasks * splits, scratch_floats(), [&](Index i, float* scratch) {
-      Carver carver{scratch};
-      const Buffers b = carve(carver);
+      BumpAllocator allocator{scratch};
+      const Buffers b = allocate(allocator);
       const Index task = i / splits, part = i % splits;
       const Index first = tiles * task / tasks, count = tiles * (task + 1) / tasks - first;
-      for (Index t = 0; t < count; ++t) spread_input(x, first + t, b.inputs + t * width_, b.zeros);
+      for (Index t = 0; t < count; ++t) spread_input(o.x, first + t, b.inputs + t * width_, b.zeros);
       for (Index strip = strips * part / splits; strip < strips * (part + 1) / splits; ++strip) {
-        const Index column = strip * kTileColumns, columns = std::min(kTileColumns, out_[3] - column);
-        multiply_points(weights + column * 9 * in_[3], columns, count, b);
+        const Index column = strip * kNr, columns = std::min(kNr, out_[3] - column);
+        multiply_points(o.weights + column * 9 * in_[3], columns, count, b);
         for (Index t = 0; t < count; ++t) {
-          gather_output(b.sums + t * kTileColumns, first + t, column, columns, finish);
+          gather_output(b.sums + t * kNr, first + t, column, columns, o.epilogue);
         }
       }
     });
@@ -72,11 +71,11 @@ class Winograd {
 
   // One line more than the data, so that the 36 points do not all fall in one set of the cache.
   Index input_stride() const { return most_tiles_ * width_ + 16; }
-  Index sum_stride() const { return most_tiles_ * kTileColumns + 16; }
+  Index sum_stride() const { return most_tiles_ * kNr + 16; }
 
-  Buffers carve(Carver& carver) const {
-    return {carver.take(36 * input_stride()), carver.take(6 * (kDepth + 1) * kTileColumns),
-            carver.take(36 * sum_stride()), carver.take(width_), carver.take<const float*>(most_tiles_)};
+  Buffers allocate(BumpAllocator& allocator) const {
+    return {allocator.take(36 * input_stride()), allocator.take(6 * (kDepth + 1) * kNr),
+            allocator.take(36 * sum_stride()), allocator.take(width_), allocator.take<const float*>(most_tiles_)};
   }
 
   static INLINE std::array<Vec, 6> of_input(const std::array<Vec, 6>& d) {
@@ -123,18 +122,18 @@ class Winograd {
         pixels[i][j] = inside ? (x + ((tile / per_frame_ * in_[1] + y) * in_[2] + at) * in_[3]).data : zeros;
       }
     }
-    const auto spread = LAMBDA(bool half) {
+    const auto spread = LAMBDA(bool bf16) {
       for_vectors(in_[3], LAMBDA(Index c, Index n) {
         both_ways<6>(LAMBDA(const std::array<Vec, 6>& d) { return of_input(d); },
                      LAMBDA(int i, int j) {
-                       const Reals pixel{pixels[i][j], half};
+                       const Reals pixel{pixels[i][j], bf16};
                        if (i >= 2 && j >= 2) pixel.fetch(c + ahead);  // the part that earlier tiles have not read
                        return pixel.get(c, n);
                      },
                      LAMBDA(int i, int j, Vec v) { store(to + (6 * i + j) * stride + c, v * (kScales[i] * kScales[j])); });
       });
     };
-    x.half ? spread(true) : spread(false);
+    x.bf16 ? spread(true) : spread(false);
   }
 
   // Row `kRow` of the 6x6 transformed weights, as six blocks of panels.
@@ -153,7 +152,7 @@ class Winograd {
         };
         const auto row = of_weights(down(0), down(1), down(2));
         UNROLL
-        for (int j = 0; j < 6; ++j) store(to + j * (kDepth + 1) * kTileColumns + column * kDepth + k, row[j]);
+        for (int j = 0; j < 6; ++j) store(to + j * (kDepth + 1) * kNr + column * kDepth + k, row[j]);
       }
     }
   }
@@ -164,32 +163,32 @@ class Winograd {
                                         &Winograd::spread_weights<4>, &Winograd::spread_weights<5>};
     for (Index t = 0; t < count; ++t) b.rows[t] = b.inputs + t * width_;
     Block block(1);
-    const Index pieces = ceil_div(count, kTileRows), panels = ceil_div(columns, kPanel);
+    const Index pieces = ceil_div(count, kMr), panels = ceil_div(columns, kPanel);
     for (Index k = 0; k < in_[3]; k += kDepth) {
       const Index depth = std::min(kDepth, in_[3] - k);
       for (Index point = 0; point < 36; ++point) {
         if (point % 6 == 0) (this->*spreads[point / 6])(weights + k * kPanel, columns, depth, b.weights);
         block[0] = {point * input_stride() + k, 0, depth};
-        const Panels right{b.weights + point % 6 * (kDepth + 1) * kTileColumns, kDepth * kPanel};
+        const Panels right{b.weights + point % 6 * (kDepth + 1) * kNr, kDepth * kPanel};
         // Each point fetches one tap of one panel of the weights that come next.
         const Index next = k + depth < in_[3] ? k + depth : panels * 9 * in_[3];
         const float* ahead = weights + (point % (9 * panels) * in_[3] + next) * kPanel;
         for (Index piece = 0, row = 0; piece < pieces; ++piece) {
           const Index height = (count + piece) / pieces;
-          tile_for(false, height, columns)(b.rows, row, block, right, ahead,
-                                           b.sums + point * sum_stride() + row * kTileColumns, k > 0, nullptr);
+          tile_for(false, height, columns)(b.rows, row, block, right, ahead, b.sums + point * sum_stride() + row * kNr,
+                                           k > 0, nullptr);
           row += height;
         }
       }
     }
   }
 
-  void gather_output(const float* sums, Index tile, Index column, Index columns, const Finish& finish) const {
+  void gather_output(const float* sums, Index tile, Index column, Index columns, const FoldedEpilogue& epilogue) const {
     const Index top = tile % per_frame_ / across_ * 4, left = tile % across_ * 4, stride = sum_stride();
     const Index height = std::min<Index>(4, out_[1] - top), width = std::min<Index>(4, out_[2] - left);
     const Index across = out_[3], down = out_[2] * across;
     const Index place = (tile / per_frame_ * out_[1] + top) * down + left * across;
-    finish.write(8 * across, LAMBDA(auto channels) {
+    epilogue.write(8 * across, LAMBDA(auto channels) {
       for_vectors(columns, LAMBDA(Index c, Index n) {
         const auto put = channels(column + c, n);
         both_ways<4>(LAMBDA(const std::array<Vec, 6>& m) { return of_sums(m); },
@@ -199,8 +198,8 @@ class Winograd {
                      });
       });
     });
-    for (Index i = 0; finish.is_curved() && i < height * width; ++i) {
-      finish.bend(place + i / width * down + i % width * across + column, columns);
+    for (Index i = 0; epilogue.is_deferred() && i < height * width; ++i) {
+      epilogue.activate_deferred(place + i / width * down + i % width * across + column, columns);
     }
   }
 
@@ -208,3 +207,10 @@ class Winograd {
   Pass pass_;
   Index across_, per_frame_, width_, most_tiles_;  // the first two count tiles; the third is the padded channels
 };
+
+std::shared_ptr<Convolution> plan_winograd(const ConvShape& s) {
+  if (s.quantised || !Winograd::suits(s.in, s.out, s.window, s.groups)) return nullptr;
+  return std::make_shared<Winograd>(s.in, s.out, s.window, s.transposed);
+}
+
+}  // namespace edge_tta

@@ -1,7 +1,9 @@
 // Activation functions and their derivatives.
 #pragma once
 
-#include "tensor.h"
+#include "core/tensor.h"
+
+namespace edge_tta {
 
 INLINE Vec vexp(Vec x) {
   x = vmin(splat(87), vmax(splat(-87), x));
@@ -27,7 +29,7 @@ INLINE Vec normal_cdf(Vec x, Vec& density) {
 enum class Function { kNone, kClip, kLeaky, kHardSigmoid, kHardSwish, kSigmoid, kSwish, kTanh, kGelu, kGeluTanh };
 
 template <Function kFunction>
-struct Curve {
+struct ActivationFunction {
   float a, b;
 
   // The derivative takes two values only, so one bit for each element is all that the backward pass needs.
@@ -101,14 +103,16 @@ struct Activation {
   // Calls `body` with the function as a type, so that inner loops are compiled for each one.
   template <int kIndex = 0, class F>
   INLINE void visit(F body) const {
-    if (int(function) == kIndex) return body(Curve<Function(kIndex)>{a, b});
+    if (int(function) == kIndex) return body(ActivationFunction<Function(kIndex)>{a, b});
     if constexpr (Function(kIndex) != Function::kGeluTanh) visit<kIndex + 1>(body);
   }
 
   bool has_two_slopes() const {
     bool answer = false;
-    visit([&](auto curve) { answer = curve.kTwoSlopes; });
+    visit([&](auto function) { answer = function.kTwoSlopes; });
     return answer;
   }
   bool is_smooth() const { return function != Function::kNone && !has_two_slopes(); }
 };
+
+}  // namespace edge_tta

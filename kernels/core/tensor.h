@@ -8,7 +8,9 @@
 #include <string>
 #include <vector>
 
-#include "simd.h"
+#include "core/simd.h"
+
+namespace edge_tta {
 
 // Arguments are checked once, when the call is prepared. It can then be run any number of times.
 struct Kernel {
@@ -25,22 +27,22 @@ constexpr Index kFetchAhead = 4096;
 // Values in float32, or in bfloat16 (the upper half of a float32, which keeps the range that gradients need).
 struct Reals {
   void* data = nullptr;
-  bool half = false;
+  bool bf16 = false;
 
   explicit operator bool() const { return data; }
-  Reals operator+(Index i) const { return {data ? static_cast<char*>(data) + i * (half ? 2 : 4) : nullptr, half}; }
+  Reals operator+(Index i) const { return {data ? static_cast<char*>(data) + i * (bf16 ? 2 : 4) : nullptr, bf16}; }
 
   INLINE Vec get(Index i, Index n = kLanes) const {
-    if (half) return (Vec)(widen(load<Halves>(static_cast<uint16_t*>(data) + i, n)) << 16);
+    if (bf16) return (Vec)(widen(load<Shorts>(static_cast<uint16_t*>(data) + i, n)) << 16);
     return load(static_cast<float*>(data) + i, n);
   }
   INLINE void set(Index i, Vec v, Index n = kLanes) const {
-    if (half) return store(static_cast<uint16_t*>(data) + i, convert<Halves>(((Words)v + 0x8000) >> 16), n);
+    if (bf16) return store(static_cast<uint16_t*>(data) + i, convert<Shorts>(((Words)v + 0x8000) >> 16), n);
     store(static_cast<float*>(data) + i, v, n);
   }
-  INLINE void fetch(Index i) const { __builtin_prefetch(static_cast<char*>(data) + (i << (half ? 1 : 2)), 0, 2); }
+  INLINE void fetch(Index i) const { __builtin_prefetch(static_cast<char*>(data) + (i << (bf16 ? 1 : 2)), 0, 2); }
   INLINE float at(Index i) const {
-    if (!half) return static_cast<float*>(data)[i];
+    if (!bf16) return static_cast<float*>(data)[i];
     const uint32_t bits = uint32_t(static_cast<uint16_t*>(data)[i]) << 16;
     float value;
     std::memcpy(&value, &bits, 4);
@@ -49,7 +51,7 @@ struct Reals {
   INLINE void put(Index i, float value) const {
     uint32_t bits;
     std::memcpy(&bits, &value, 4);
-    if (half) {
+    if (bf16) {
       static_cast<uint16_t*>(data)[i] = (bits + 0x8000) >> 16;
     } else {
       static_cast<float*>(data)[i] = value;
@@ -68,7 +70,7 @@ INLINE void for_vectors(Index count, F body) {
 
 using Shape = std::vector<Index>;
 
-enum Type { kFloat = 1, kHalf = 2, kReal = kFloat | kHalf, kInt8 = 4, kByte = 8 };
+enum Type { kFloat = 1, kBf16 = 2, kReal = kFloat | kBf16, kInt8 = 4, kByte = 8 };
 enum Use { kRead = 0, kWrite = 1, kOptional = 2, kStrided = 4 };
 
 struct Tensor {
@@ -79,7 +81,7 @@ struct Tensor {
   std::shared_ptr<void> owner;
 
   explicit operator bool() const { return bool(owner); }
-  Reals reals() const { return {data, type == kHalf}; }
+  Reals reals() const { return {data, type == kBf16}; }
   float* floats() const { return static_cast<float*>(data); }
   uint8_t* bytes() const { return static_cast<uint8_t*>(data); }
 
@@ -96,7 +98,7 @@ struct Tensor {
     };
     if (!*this) return expect(use & kOptional, " is required");
     expect(type & types, " has the wrong element type");
-    expect(reinterpret_cast<uintptr_t>(data) % (type == kHalf ? 2 : 4) == 0 || (type == kByte && (use & kStrided)),
+    expect(reinterpret_cast<uintptr_t>(data) % (type == kBf16 ? 2 : 4) == 0 || (type == kByte && (use & kStrided)),
            " is not aligned");
     expect(writable || !(use & kWrite), " is read-only");
     expect(size() > 0, " is empty");
@@ -141,3 +143,5 @@ inline void gather(float* to, Index to_stride, Reals from, Index rows, Index col
     }
   }
 }
+
+}  // namespace edge_tta

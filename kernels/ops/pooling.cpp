@@ -1,15 +1,16 @@
 // Max pooling, and its gradient.
-#pragma once
-
 #include <cmath>
 
-#include "pool.h"
-#include "window.h"
+#include "core/thread_pool.h"
+#include "core/window.h"
+#include "kernels.h"
+
+namespace edge_tta {
 
 // Runs `body(input, output, hits, count)` for every output pixel; the first two are element offsets of the input's
 // frame and of the pixel.
 template <class F>
-INLINE void for_pixels(Pool& pool, const Window& window, const std::vector<Pass>& passes, const Shape& in,
+INLINE void for_pixels(ThreadPool& pool, const Window& window, const std::vector<Pass>& passes, const Shape& in,
                        const Shape& out, F body) {
   const Index rows = passes[0].y.count, channels = in[3];
   const Index together = ceil_div(8192, out[2] * channels), bands = ceil_div(rows, together);
@@ -28,7 +29,7 @@ INLINE void for_pixels(Pool& pool, const Window& window, const std::vector<Pass>
 }
 
 // `winners` receives the tap that each output came from.
-inline Kernel max_pool(Threads pool, Tensor x, Tensor out, Tensor winners, Window window) {
+Kernel max_pool(Threads pool, Tensor x, Tensor out, Tensor winners, Window window) {
   x.check("x", kReal, kRead, {-1, -1, -1, -1});
   const Index channels = x.shape[3];
   out.check("out", kReal, kWrite, {x.shape[0], -1, -1, channels});
@@ -53,7 +54,7 @@ inline Kernel max_pool(Threads pool, Tensor x, Tensor out, Tensor winners, Windo
   }};
 }
 
-inline Kernel max_pool_backward(Threads pool, Tensor gradient, Tensor winners, Tensor out, Window window) {
+Kernel max_pool_backward(Threads pool, Tensor gradient, Tensor winners, Tensor out, Window window) {
   gradient.check("gradient", kReal, kRead, {-1, -1, -1, -1});
   const Index channels = gradient.shape[3];
   out.check("out", kReal, kWrite, {gradient.shape[0], -1, -1, channels});
@@ -74,3 +75,5 @@ inline Kernel max_pool_backward(Threads pool, Tensor gradient, Tensor winners, T
                });
   }};
 }
+
+}  // namespace edge_tta

@@ -1,9 +1,10 @@
 // A look at a few rows of a frame, which comes before every answer and so must cost next to nothing.
-#pragma once
-
 #include <tuple>
 
-#include "tensor.h"
+#include "core/tensor.h"
+#include "kernels.h"
+
+namespace edge_tta {
 
 // The mean size of the steps along a line; or, of each two steps in a row, the smaller.
 template <bool kSmaller>
@@ -19,7 +20,7 @@ float mean_step(const float* line, Index count) {
 
 // Fills `rows` with evenly spaced rows of the frame's middle channel, and the square `layout` with their means over
 // cells. Returns the mean steps (the smaller of two, then between 1, 4 and 16 pixels) and each channel's mean.
-inline std::tuple<std::array<float, 4>, std::vector<float>> glance(Tensor frame, Tensor rows, Tensor layout) {
+std::tuple<std::array<float, 4>, std::vector<float>> glance(Tensor frame, Tensor rows, Tensor layout) {
   frame.check("frame", kByte | kFloat, kRead | kStrided, {-1, -1, -1});
   rows.check("rows", kFloat, kWrite, {-1, -1});
   layout.check("layout", kFloat, kWrite, {16, 16});
@@ -69,3 +70,5 @@ inline std::tuple<std::array<float, 4>, std::vector<float>> glance(Tensor frame,
   }
   return {steps, colour};
 }
+
+}  // namespace edge_tta

@@ -1,10 +1,11 @@
 // Depthwise convolution, forwards and transposed. Weights are [taps, channels] in both directions.
 //
 // Several neighbouring outputs are summed at once, so that each input and each weight is loaded once for all of them.
-#pragma once
+#include "conv/epilogue.h"
+#include "core/window.h"
+#include "kernels.h"
 
-#include "epilogue.h"
-#include "window.h"
+namespace edge_tta {
 
 class Depthwise {
  public:
@@ -16,18 +17,18 @@ class Depthwise {
     }
   }
 
-  void run(Pool& pool, Reals x, const float* weights, const Finish& finish) const {
+  void run(ThreadPool& pool, Reals x, const float* weights, const FoldedEpilogue& epilogue) const {
     const Index rows = phases_[0].pass.y.count;
     const Index together = ceil_div(8192, out_[2] * out_[3]), bands = ceil_div(rows, together);
-    Carver counter;
-    carve(counter);
+    BumpAllocator counter;
+    allocate(counter);
     pool.run(in_[0] * bands, counter.used, [&](Index task, float* scratch) {
-      Carver carver{scratch};
-      const Buffers b = carve(carver);
+      BumpAllocator allocator{scratch};
+      const Buffers b = allocate(allocator);
       std::fill_n(b.zeros, width_, 0.f);
       for (Index i = task % bands * together; i < (task % bands + 1) * together; ++i) {
         for (const Phase& phase : phases_) {
-          if (i < phase.pass.y.count) row(phase, task / bands, i, x, weights, finish, b);
+          if (i < phase.pass.y.count) row(phase, task / bands, i, x, weights, epilogue, b);
         }
       }
     });
@@ -56,7 +57,9 @@ class Depthwise {
     Reading* readings;
   };
 
-  Buffers carve(Carver& carver) const { return {carver.take(width_), carver.take<Reading>(most_strokes_)}; }
+  Buffers allocate(BumpAllocator& allocator) const {
+    return {allocator.take(width_), allocator.take<Reading>(most_strokes_)};
+  }
 
   std::vector<Stroke> strokes_of(const Pass& pass, const Window& window) const {
     std::vector<Stroke> strokes;
@@ -74,14 +77,14 @@ class Depthwise {
     return strokes;
   }
 
-  template <int kLength, int kStep, bool kHalf>
+  template <int kLength, int kStep, bool kBf16>
   static INLINE void add(const Reading& reading, const float* weights, Index at, Index n, Vec (&sums)[kPixels]) {
     Vec w[kLength];
     UNROLL
     for (int t = 0; t < kLength; ++t) w[t] = load(weights + reading.stroke->weights[t], n);
     UNROLL
     for (int i = 0; i < (kPixels - 1) * kStep + kLength; ++i) {
-      const Vec v = Reals{reading.inputs[i], kHalf}.get(at, n);
+      const Vec v = Reals{reading.inputs[i], kBf16}.get(at, n);
       UNROLL
       for (int t = 0; t < kLength; ++t) {
         if (i >= t && (i - t) % kStep == 0 && (i - t) / kStep < kPixels) sums[(i - t) / kStep] += v * w[t];
@@ -98,28 +101,28 @@ class Depthwise {
     Index lines;
   };
 
-  template <bool kHalf>
-  __attribute__((noinline)) void sum(const Stretch s, const float* weights, const Finish& finish) const {
-    finish.write(2 * kPixels * s.spacing, LAMBDA(auto channels) {
+  template <bool kBf16>
+  __attribute__((noinline)) void sum(const Stretch s, const float* weights, const FoldedEpilogue& epilogue) const {
+    epilogue.write(2 * kPixels * s.spacing, LAMBDA(auto channels) {
       for_vectors(in_[3], LAMBDA(Index c, Index n) {
         Vec sums[kPixels] = {};
         for (Index line = 0; line < s.lines; ++line) s.soon.fetch(c * s.lines + line * kLanes);
         for (const Reading* r = s.readings; r < s.end; ++r) {
           switch (r->stroke->length * 10 + r->stroke->step) {
             case 31:
-              add<3, 1, kHalf>(*r, weights + c, s.moved + c, n, sums);
+              add<3, 1, kBf16>(*r, weights + c, s.moved + c, n, sums);
               break;
             case 32:
-              add<3, 2, kHalf>(*r, weights + c, s.moved + c, n, sums);
+              add<3, 2, kBf16>(*r, weights + c, s.moved + c, n, sums);
               break;
             case 21:
-              add<2, 1, kHalf>(*r, weights + c, s.moved + c, n, sums);
+              add<2, 1, kBf16>(*r, weights + c, s.moved + c, n, sums);
               break;
             case 22:
-              add<2, 2, kHalf>(*r, weights + c, s.moved + c, n, sums);
+              add<2, 2, kBf16>(*r, weights + c, s.moved + c, n, sums);
               break;
             default:
-              add<1, 1, kHalf>(*r, weights + c, s.moved + c, n, sums);
+              add<1, 1, kBf16>(*r, weights + c, s.moved + c, n, sums);
           }
         }
         const auto put = channels(c, n);
@@ -129,10 +132,11 @@ class Depthwise {
         }
       });
     });
-    for (Index p = 0; finish.is_curved() && p < s.pixels; ++p) finish.bend(s.place + p * s.spacing, in_[3]);
+    for (Index p = 0; epilogue.is_deferred() && p < s.pixels; ++p)
+      epilogue.activate_deferred(s.place + p * s.spacing, in_[3]);
   }
 
-  void row(const Phase& phase, Index frame, Index i, Reals x, const float* weights, const Finish& finish,
+  void row(const Phase& phase, Index frame, Index i, Reals x, const float* weights, const FoldedEpilogue& epilogue,
            const Buffers& b) const {
     const Axis &down = phase.pass.y, &across = phase.pass.x;
     const Index channels = in_[3], first = (frame * out_[1] + down.first + i * down.out_step) * out_[2] + across.first;
@@ -163,7 +167,7 @@ class Depthwise {
                             std::min(kPixels, across.count - j),
                             x + (below * in_[2] + left * down.in_step) * channels,
                             in_[0] > 1 ? kPixels * across.in_step * down.in_step : 0};
-      x.half ? sum<true>(stretch, weights, finish) : sum<false>(stretch, weights, finish);
+      x.bf16 ? sum<true>(stretch, weights, epilogue) : sum<false>(stretch, weights, epilogue);
     }
   }
 
@@ -172,8 +176,8 @@ class Depthwise {
   std::vector<Phase> phases_;
 };
 
-inline Kernel depthwise(Threads pool, Tensor x, Tensor weights, Tensor out, Window window, bool transposed,
-                        Epilogue epilogue) {
+Kernel depthwise(Threads pool, Tensor x, Tensor weights, Tensor out, Window window, bool transposed,
+                 Epilogue epilogue) {
   x.check("x", kReal, kRead, {-1, -1, -1, -1});
   out.check("out", kReal, kWrite, {x.shape[0], -1, -1, x.shape[3]});
   weights.check("weights", kFloat, kRead, {window.taps(), x.shape[3]});
@@ -182,3 +186,5 @@ inline Kernel depthwise(Threads pool, Tensor x, Tensor weights, Tensor out, Wind
     c.run(*pool, x.reals(), weights.floats(), epilogue.fold(*pool, out, nullptr));
   }};
 }
+
+}  // namespace edge_tta

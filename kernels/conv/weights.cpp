@@ -1,12 +1,13 @@
 // What the backward pass does with a convolution's weights: turning them around, and finding their gradient.
-#pragma once
+#include "conv/gemm.h"
+#include "core/thread_pool.h"
+#include "core/window.h"
+#include "kernels.h"
 
-#include "gemm.h"
-#include "pool.h"
-#include "window.h"
+namespace edge_tta {
 
 // Swaps the input and output channels of packed weights. It costs little beside a batch, and saves a second copy.
-inline Kernel transpose_weights(Threads pool, Tensor weights, Tensor out) {
+Kernel transpose_weights(Threads pool, Tensor weights, Tensor out) {
   weights.check("weights", kFloat | kInt8, kRead, {-1, -1, -1, -1, weights.type == kInt8 ? 64 : 16});
   const bool quantised = weights.type == kInt8;
   const Index per_panel = quantised ? 4 : 16;  // words that span a panel's channels
@@ -45,7 +46,7 @@ inline Kernel transpose_weights(Threads pool, Tensor weights, Tensor out) {
 }
 
 // Adds the gradient of the weights to `out`, which is [outputs, inputs of a group, taps].
-inline Kernel weight_gradient(Threads pool, Tensor x, Tensor gradient, Tensor out, Window window) {
+Kernel weight_gradient(Threads pool, Tensor x, Tensor gradient, Tensor out, Window window) {
   x.check("x", kReal, kRead, {-1, -1, -1, -1});
   gradient.check("gradient", kReal, kRead, {x.shape[0], -1, -1, -1});
   out.check("out", kFloat, kWrite, {gradient.shape[3], -1, window.taps()});
@@ -80,7 +81,7 @@ inline Kernel weight_gradient(Threads pool, Tensor x, Tensor gradient, Tensor ou
   constexpr Index kRows = 96, kColumns = 128, kDepth = 128;
   const Index row_blocks = ceil_div(inputs, kRows), column_blocks = ceil_div(outputs, kColumns);
   return {[=] {
-    const Index floats = 2 * kRows * kDepth + kDepth * kColumns + kRows * kColumns + kTileRows * kTileColumns;
+    const Index floats = 2 * kRows * kDepth + kDepth * kColumns + kRows * kColumns + kMr * kNr;
     pool->run(groups * row_blocks * column_blocks * taps, floats, [&](Index task, float* patches) {
       const Index tap = task % taps, column = task / taps % column_blocks * kColumns;
       const Index row = task / taps / column_blocks % row_blocks * kRows,
@@ -101,16 +102,14 @@ inline Kernel weight_gradient(Threads pool, Tensor x, Tensor gradient, Tensor ou
         const Reals g = gradient.reals() + (first * gradient.shape[3] + group * outputs + column);
         const Panels panels = pack_panels(right, g, depth, width, gradient.shape[3], 1);
         const std::vector<Block> blocks{{{0, 0, depth}}};
-        for (Index c = 0; c < width; c += kTileColumns) {
-          const Index columns = std::min(kTileColumns, width - c);
+        for (Index c = 0; c < width; c += kNr) {
+          const Index columns = std::min(kNr, width - c);
           multiply(false, rows, height, blocks, {panels.data + c * depth, panels.stride}, columns,
                    total + kRows * kColumns, [&](Index top, Index count, const float* sums) {
                      for (Index r = 0; r < count; ++r) {
                        float* to = total + (top + r) * kColumns + c;
                        for_vectors(columns,
-                           LAMBDA(Index i, Index) {
-                         store(to + i, load(to + i) + load(sums + r * kTileColumns + i));
-                       });
+                           LAMBDA(Index i, Index) { store(to + i, load(to + i) + load(sums + r * kNr + i)); });
                      }
                    });
         }
@@ -122,3 +121,5 @@ inline Kernel weight_gradient(Threads pool, Tensor x, Tensor gradient, Tensor ou
     });
   }};
 }
+
+}  // namespace edge_tta

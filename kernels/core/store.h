@@ -6,7 +6,11 @@
 
 #include <cmath>
 
-#include "pool.h"
+#include "core/thread_pool.h"
+
+namespace edge_tta {
+
+constexpr Index kChunkElements = 2048;
 
 class Chunks {
  public:
@@ -19,7 +23,7 @@ class Chunks {
       : frames(frames),
         rows(rows),
         channels(channels),
-        chunk_rows(ceil_div(rows, ceil_div(rows, std::max<Index>(1, 2048 / channels)))),
+        chunk_rows(ceil_div(rows, ceil_div(rows, std::max<Index>(1, kChunkElements / channels)))),
         per_frame(ceil_div(rows, chunk_rows)) {}
   explicit Chunks(const Tensor& t) : Chunks(t.shape[0], t.shape[1], t.shape[2]) {}
 
@@ -37,7 +41,7 @@ class Chunks {
 
   // Runs `body(chunk, scratch)` on every chunk, with scratch for `buffers` chunks.
   template <class F>
-  void each(Pool& pool, Index buffers, F body) const {
+  void each(ThreadPool& pool, Index buffers, F body) const {
     constexpr Index kTogether = 8;
     pool.run(ceil_div(count(), kTogether), buffers * buffer_floats(), [&](Index task, float* scratch) {
       for (Index i = task * kTogether; i < std::min(count(), (task + 1) * kTogether); ++i) body((*this)[i], scratch);
@@ -86,7 +90,7 @@ class Store {
 
   // Before sparse writes: finds the threshold and each chunk's place. `fill(chunk, values)` makes a chunk's values.
   template <class F>
-  void prepare(Pool& pool, F fill) const {
+  void prepare(ThreadPool& pool, F fill) const {
     if (!*this || !storage_.sparse()) return;
     std::vector<float> sample = draw_sample(fill);
     const bool whole = Index(sample.size()) == chunks_.size();
@@ -252,27 +256,4 @@ class Store {
   Tensor buffer_;
 };
 
-inline Kernel pack(Threads pool, Tensor x, Tensor saved, Storage storage) {
-  x.check("x", kReal, kRead, {-1, -1, -1});
-  const Chunks chunks(x);
-  return {[=, store = Store(chunks, storage, saved, kWrite)] {
-    const auto fill = [&](const Chunk& c, float* values) { gather(values, 0, x.reals() + c.offset, 1, c.size, 0, 1); };
-    store.prepare(*pool, fill);
-    chunks.each(*pool, 2, [&](const Chunk& chunk, float* values) {
-      fill(chunk, values);
-      store.write(chunk, values, values + chunks.buffer_floats());
-    });
-  }};
-}
-
-inline Kernel unpack(Threads pool, Tensor saved, Tensor out, Storage storage) {
-  out.check("out", kReal, kWrite, {-1, -1, -1});
-  const Chunks chunks(out);
-  return {[=, store = Store(chunks, storage, saved, kRead)] {
-    chunks.each(*pool, 2, [&](const Chunk& chunk, float* values) {
-      store.read(chunk, values, values + chunks.buffer_floats());
-      const Reals to = out.reals() + chunk.offset;
-      for_vectors(chunk.size, LAMBDA(Index i, Index n) { to.set(i, load(values + i), n); });
-    });
-  }};
-}
+}  // namespace edge_tta

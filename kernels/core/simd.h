@@ -17,6 +17,8 @@
 #define INLINE inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
 
+namespace edge_tta {
+
 using Index = int64_t;
 
 #if defined(__AVX512F__)
@@ -30,7 +32,7 @@ constexpr Index kLanes = 4;
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
-using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
 using Bytes = uint8_t __attribute__((vector_size(kLanes)));
 
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
@@ -87,10 +89,10 @@ INLINE Ints widen(Bytes v) {
 #elif defined(__aarch64__)
   return (Ints)vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8((uint32_t)v))));
 #else
-  return convert<Ints>(convert<Halves>(v));
+  return convert<Ints>(convert<Shorts>(v));
 #endif
 }
-INLINE Words widen(Halves v) {
+INLINE Words widen(Shorts v) {
 #if defined(__AVX512F__)
   return (Words)_mm512_cvtepu16_epi32((__m256i)v);
 #elif defined(__AVX2__)
@@ -112,7 +114,7 @@ INLINE Bytes narrow(Ints v) {
   const uint16x4_t halves = vmovn_u32((uint32x4_t)v);
   return (Bytes)vget_lane_u32((uint32x2_t)vmovn_u16(vcombine_u16(halves, halves)), 0);
 #else
-  return convert<Bytes>(convert<Halves>(v));
+  return convert<Bytes>(convert<Shorts>(v));
 #endif
 }
 
@@ -287,3 +289,5 @@ INLINE Ints dot4(Ints sum, Ints a, Ints w) {
 #endif
 }
 #endif
+
+}  // namespace edge_tta

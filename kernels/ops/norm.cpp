@@ -1,51 +1,11 @@
 // Batch and group norm on [frames, pixels, channels], fused with the residual, the activation and the saving.
-#pragma once
+#include "ops/norm.h"
 
-#include "pointwise.h"
+#include "kernels.h"
 
-// Calls `body(i, c, n)` for each vector of a chunk, where `c` is the channel of element `i`.
-template <class F>
-INLINE void for_channels(Index rows, Index channels, F body) {
-  for (Index r = 0; r < rows; ++r) for_vectors(channels, LAMBDA(Index c, Index n) { body(r * channels + c, c, n); });
-}
+namespace edge_tta {
 
-// Two sums for each frame and channel. The cut into parts is fixed, so results do not depend on the threads.
-class ChannelSums {
- public:
-  explicit ChannelSums(const Chunks& chunks)
-      : chunks_(chunks),
-        width_(round_up(chunks.channels, 16)),
-        parts_(std::min(chunks.per_frame, std::max(ceil_div(16, chunks.frames), ceil_div(chunks.rows, 4096)))) {}
-
-  Index floats() const { return 2 * width_ * parts_ * chunks_.frames; }
-
-  // `add(chunk, first, second, scratch)` adds one chunk to the two rows of sums.
-  template <class F>
-  void run(Pool& pool, float* partial, Index buffers, F add) const {
-    pool.run(chunks_.frames * parts_, buffers * chunks_.buffer_floats(), [&](Index task, float* scratch) {
-      float* sums = partial + 2 * width_ * task;
-      std::fill_n(sums, 2 * width_, 0.f);
-      const Index base = task / parts_ * chunks_.per_frame, part = task % parts_;
-      for (Index i = chunks_.per_frame * part / parts_; i < chunks_.per_frame * (part + 1) / parts_; ++i) {
-        add(chunks_[base + i], sums, sums + width_, scratch);
-      }
-    });
-  }
-
-  std::vector<double> total(const float* partial, int which, Index frame, Index frames) const {
-    std::vector<double> sums(chunks_.channels);
-    for (Index task = frame * parts_; task < (frame + frames) * parts_; ++task) {
-      for (Index c = 0; c < chunks_.channels; ++c) sums[c] += partial[(2 * task + which) * width_ + c];
-    }
-    return sums;
-  }
-
- private:
-  Chunks chunks_;
-  Index width_, parts_;
-};
-
-inline void average_groups(std::vector<double>& values, Index groups) {
+static void average_groups(std::vector<double>& values, Index groups) {
   const Index width = groups ? values.size() / groups : 0;
   for (Index g = 0; g < groups; ++g) {
     double sum = 0;
@@ -54,33 +14,8 @@ inline void average_groups(std::vector<double>& values, Index groups) {
   }
 }
 
-// What both directions of a norm layer share. With no groups it is a batch norm, whose statistics are
-// `(1 - share) * prior + share * batch`. `moments` is [sets, 4, channels]: the measured mean and variance and those
-// that were used, in one set for a batch norm and one for each frame for a group norm.
-struct Norm {
-  Tensor scale, shift, share, moments;
-  Index groups;
-  float eps;
-  Activation activation;
-  Tensor saved, mask;
-  Storage storage;
-
-  Index sets(const Chunks& chunks) const { return groups ? chunks.frames : 1; }
-
-  void check(const Chunks& chunks, int use) const {
-    require(groups >= 0 && (groups == 0 || chunks.channels % groups == 0), "groups must divide the channels");
-    for (const Tensor* t : {&scale, &shift}) t->check("scale or shift", kFloat, kRead, {chunks.channels});
-    share.check("share", kFloat, kOptional, {1});
-    moments.check("moments", kFloat, use, {sets(chunks), 4, chunks.channels});
-  }
-
-  float batch_share(const Chunks& chunks) const {
-    return groups ? 1 : share && chunks.frames * chunks.rows > 1 ? share.floats()[0] : 0;
-  }
-};
-
 // Without `share`, a batch norm takes its prior statistics as they are and measures nothing.
-inline Kernel norm(Threads pool, Tensor x, Tensor residual, Tensor out, Tensor mean, Tensor var, Norm layer) {
+Kernel norm(Threads pool, Tensor x, Tensor residual, Tensor out, Tensor mean, Tensor var, Norm layer) {
   x.check("x", kReal, kRead, {-1, -1, -1});
   residual.check("residual", kReal, kOptional, x.shape);
   out.check("out", kReal, kWrite, x.shape);
@@ -165,8 +100,8 @@ inline Kernel norm(Threads pool, Tensor x, Tensor residual, Tensor out, Tensor m
 
 // Adds to the gradients of the scale and shift. `out` receives the input's gradient plus `addend`, and `branch` the
 // residual's. Either of them may lie over `gradient`.
-inline Kernel norm_backward(Threads pool, Tensor gradient, Tensor addend, Tensor out, Tensor branch,
-                            Tensor scale_gradient, Tensor shift_gradient, Norm layer) {
+Kernel norm_backward(Threads pool, Tensor gradient, Tensor addend, Tensor out, Tensor branch, Tensor scale_gradient,
+                     Tensor shift_gradient, Norm layer) {
   gradient.check("gradient", kReal, kRead, {-1, -1, -1});
   addend.check("addend", kReal, kOptional, gradient.shape);
   for (const Tensor* t : {&out, &branch}) t->check("out or branch", kReal, kWrite | kOptional, gradient.shape);
@@ -185,11 +120,11 @@ inline Kernel norm_backward(Threads pool, Tensor gradient, Tensor addend, Tensor
       saved.read(chunk, u, g);
       if (!smooth) return mask_run(layer.activation, from, {g}, chunk.size, mask.of(chunk));
       layer.activation.visit(
-          LAMBDA(auto curve) {
-        if constexpr (curve.kSmooth) {
+          LAMBDA(auto function) {
+        if constexpr (function.kSmooth) {
           for_channels(chunk.rows, channels, LAMBDA(Index i, Index c, Index n) {
             Vec slope;
-            curve(load(u + i, n) * load(scale + c, n) + load(shift + c, n), slope);
+            function(load(u + i, n) * load(scale + c, n) + load(shift + c, n), slope);
             store(g + i, from.get(i, n) * slope);
           });
         }
@@ -245,3 +180,5 @@ inline Kernel norm_backward(Threads pool, Tensor gradient, Tensor addend, Tensor
     });
   }};
 }
+
+}  // namespace edge_tta

@@ -1,72 +1,54 @@
-// An activation with a residual before it: alone, and as the last step of a norm layer's pass over a chunk.
-#pragma once
+// Element-wise kernels: activations, normalising pixels, and packing values for the backward pass.
+#include "ops/pointwise.h"
 
-#include "activation.h"
-#include "store.h"
+#include "kernels.h"
 
-// Two-slope activations save one bit for each element here.
-class Mask {
- public:
-  Mask(const Chunks& chunks, const Activation& activation, const Tensor& buffer, int use)
-      : buffer_(buffer), words_(chunks.mask_words()) {
-    require(activation.has_two_slopes() || !buffer, "this activation takes no mask");
-    buffer.check("mask", kByte, activation.has_two_slopes() ? use : kOptional, {chunks.mask_bytes()});
-  }
-  uint32_t* of(const Chunk& chunk) const {
-    return buffer_ ? static_cast<uint32_t*>(buffer_.data) + chunk.index * words_ : nullptr;
-  }
-
- private:
-  Tensor buffer_;
-  Index words_;
-};
+namespace edge_tta {
 
 // Slopes are saved around this value, since the store's codes are symmetric.
 constexpr float kMidSlope = 0.5f;
 
-// out = activation(x + residual), over a run.
-inline void activate_run(const Activation& activation, Reals x, Reals residual, Reals out, Index count, uint32_t* mask,
-                         float* slopes) {
+void activate_run(const Activation& activation, Reals x, Reals residual, Reals out, Index count, uint32_t* mask,
+                  float* slopes) {
   activation.visit(
-      LAMBDA(auto curve) {
+      LAMBDA(auto function) {
     const auto input = LAMBDA(Index i, Index n) {
       if (!residual) return x.get(i, n);
       residual.fetch(i + kFetchAhead);
       return x.get(i, n) + residual.get(i, n);
     };
-    if (curve.kTwoSlopes && mask) {
+    if (function.kTwoSlopes && mask) {
       write_mask(mask, count, LAMBDA(Index i, Index n) {
         const Vec v = input(i, n);
-        out.set(i, curve(v), n);
-        return curve.steep_bits(v);
+        out.set(i, function(v), n);
+        return function.steep_bits(v);
       });
-    } else if (curve.kSmooth && slopes) {
+    } else if (function.kSmooth && slopes) {
       for_vectors(count, LAMBDA(Index i, Index n) {
         Vec slope;
-        out.set(i, curve(input(i, n), slope), n);
+        out.set(i, function(input(i, n), slope), n);
         store(slopes + i, slope - kMidSlope);
       });
     } else {
-      for_vectors(count, LAMBDA(Index i, Index n) { out.set(i, curve(input(i, n)), n); });
+      for_vectors(count, LAMBDA(Index i, Index n) { out.set(i, function(input(i, n)), n); });
     }
   });
 }
 
-// Takes a gradient back through a two-slope activation, or through none.
-inline void mask_run(const Activation& activation, Reals gradient, Reals out, Index count, const uint32_t* mask) {
+void mask_run(const Activation& activation, Reals gradient, Reals out, Index count, const uint32_t* mask) {
   activation.visit(
-      LAMBDA(auto curve) {
+      LAMBDA(auto function) {
     for_vectors(count, LAMBDA(Index i, Index n) {
       gradient.fetch(i + kFetchAhead);
       const Vec g = gradient.get(i, n);
-      out.set(i, curve.kTwoSlopes ? curve.apply_bits(read_mask(mask, i), g) : g, n);
+      out.set(i, function.kTwoSlopes ? function.apply_bits(read_mask(mask, i), g) : g, n);
     });
   });
 }
 
 // A smooth activation saves its slope, which is bounded and so survives coarse codes better than its input would.
-inline Kernel activate(Threads pool, Tensor x, Tensor residual, Tensor out, Activation activation, Tensor saved,
-                       Tensor mask, Storage storage) {
+Kernel activate(Threads pool, Tensor x, Tensor residual, Tensor out, Activation activation, Tensor saved, Tensor mask,
+                Storage storage) {
   x.check("x", kReal, kRead, {-1, -1, -1});
   residual.check("residual", kReal, kOptional, x.shape);
   out.check("out", kReal, kWrite, x.shape);
@@ -82,8 +64,8 @@ inline Kernel activate(Threads pool, Tensor x, Tensor residual, Tensor out, Acti
   }};
 }
 
-inline Kernel activate_backward(Threads pool, Tensor gradient, Tensor out, Activation activation, Tensor saved,
-                                Tensor mask, Storage storage) {
+Kernel activate_backward(Threads pool, Tensor gradient, Tensor out, Activation activation, Tensor saved, Tensor mask,
+                         Storage storage) {
   gradient.check("gradient", kReal, kRead, {-1, -1, -1});
   out.check("out", kReal, kWrite, gradient.shape);
   const Chunks chunks(gradient);
@@ -99,7 +81,7 @@ inline Kernel activate_backward(Threads pool, Tensor gradient, Tensor out, Activ
 }
 
 // Normalises 8-bit pixels: out = x * factor + term, with a factor and a term for each element of a row.
-inline Kernel pixels(Threads pool, Tensor x, Tensor factor, Tensor term, Tensor out) {
+Kernel pixels(Threads pool, Tensor x, Tensor factor, Tensor term, Tensor out) {
   x.check("x", kByte, kRead, {-1, -1, -1});
   out.check("out", kReal, kWrite, x.shape);
   for (const Tensor* t : {&factor, &term}) t->check("factor or term", kFloat, kRead, {x.shape[2]});
@@ -116,3 +98,30 @@ inline Kernel pixels(Threads pool, Tensor x, Tensor factor, Tensor term, Tensor 
     });
   }};
 }
+
+Kernel pack(Threads pool, Tensor x, Tensor saved, Storage storage) {
+  x.check("x", kReal, kRead, {-1, -1, -1});
+  const Chunks chunks(x);
+  return {[=, store = Store(chunks, storage, saved, kWrite)] {
+    const auto fill = [&](const Chunk& c, float* values) { gather(values, 0, x.reals() + c.offset, 1, c.size, 0, 1); };
+    store.prepare(*pool, fill);
+    chunks.each(*pool, 2, [&](const Chunk& chunk, float* values) {
+      fill(chunk, values);
+      store.write(chunk, values, values + chunks.buffer_floats());
+    });
+  }};
+}
+
+Kernel unpack(Threads pool, Tensor saved, Tensor out, Storage storage) {
+  out.check("out", kReal, kWrite, {-1, -1, -1});
+  const Chunks chunks(out);
+  return {[=, store = Store(chunks, storage, saved, kRead)] {
+    chunks.each(*pool, 2, [&](const Chunk& chunk, float* values) {
+      store.read(chunk, values, values + chunks.buffer_floats());
+      const Reals to = out.reals() + chunk.offset;
+      for_vectors(chunk.size, LAMBDA(Index i, Index n) { to.set(i, load(values + i), n); });
+    });
+  }};
+}
+
+}  // namespace edge_tta

@@ -1,33 +1,23 @@
-// Dense and grouped convolution, forwards and transposed, in float32 or int8, on channels-last frames.
+// Convolution as an indirect matrix product (igemm): forwards and transposed, in float32 or int8, channels last.
 //
 // Weights are [groups, panels, taps, words, 16] floats, or [groups, panels, taps, words, 64] int8. In int8 each task
 // quantises the band of input that it reads to that band's own range, so no range is calibrated and none goes stale.
-#pragma once
+#include "conv/convolution.h"
+#include "conv/gemm.h"
+#include "conv/quantiser.h"
 
-#include "epilogue.h"
-#include "gemm.h"
-#include "quantiser.h"
-#include "window.h"
-#include "winograd.h"
+namespace edge_tta {
 
 constexpr Index kBandPixels = 400;  // enough rows of the product to pay for streaming the weights past them
 
-class Convolution {
+class Igemm : public Convolution {
  public:
-  // The arrays that a run works on. `scale` is that of 8-bit weights, where it lies along the sum.
-  struct Operands {
-    Reals x;
-    const float *weights, *scale;
-    Finish finish;
-  };
-
-  // `x_half`: the input is in 16 bits.
-  Convolution(const Shape& in, const Shape& out, const Window& window, bool transposed, Index groups, bool quantised,
-              bool x_half)
+  Igemm(const Shape& in, const Shape& out, const Window& window, bool transposed, Index groups, bool quantised,
+        bool x_bf16)
       : in_(in),
         out_(out),
         quantised_(quantised),
-        x_half_(x_half),
+        x_bf16_(x_bf16),
         groups_(groups),
         inputs_(in[3] / groups),
         outputs_(out[3] / groups),
@@ -36,9 +26,9 @@ class Convolution {
     for (const Pass& pass : window.passes(transposed, out[1], out[2])) add_pass(pass, window);
   }
 
-  Index scratch_floats() const { return scratch_floats_; }
+  Index scratch_floats() const override { return scratch_floats_; }
 
-  void run(Pool& pool, const Operands& operands) const {
+  void run(ThreadPool& pool, const Operands& operands) const override {
     const Index panels = groups_ * ceil_div(outputs_, kPanel), tasks = tasks_.size();
     // Splitting by columns repeats the staging, so it is done only as far as it takes to even out the threads.
     Index splits = 1;
@@ -84,7 +74,7 @@ class Convolution {
       return a.taps.front().offset >= 0 && (a.count - 1) * a.in_step + a.taps.back().offset < size;
     };
     const bool unpadded = !l.empty && inside(pass.y, in_[1]) && inside(pass.x, in_[2]);
-    l.direct = l.empty || (!quantised_ && !x_half_ && unpadded);
+    l.direct = l.empty || (!quantised_ && !x_bf16_ && unpadded);
     l.by_pixel = unpadded && pass.y.span() == 1 && pass.x.span() == 1 && in_[3] >= 192;
     l.width = l.direct ? in_[2] : (pass.x.count - 1) * pass.x.in_step / l.step_x + pass.x.span();
     std::vector<Run> runs;
@@ -108,23 +98,23 @@ class Convolution {
       for (Index band = 0; band < bands; ++band) {
         const Index row = pass.y.count * band / bands, rows = pass.y.count * (band + 1) / bands - row;
         tasks_.push_back({Index(layouts_.size()) - 1, frame, std::min(together, frames - frame), row, rows});
-        Carver counter;
-        carve(tasks_.back(), counter);
+        BumpAllocator counter;
+        allocate(tasks_.back(), counter);
         scratch_floats_ = std::max(scratch_floats_, counter.used);
       }
     }
   }
 
-  Buffers carve(const Task& task, Carver& carver) const {
+  Buffers allocate(const Task& task, BumpAllocator& allocator) const {
     const Layout& l = layouts_[task.layout];
     const Index count = task.frames * task.rows * l.pass.x.count + 1;
-    return {carver.take(l.direct ? 0 : task.frames * staged_rows(l, task.rows) * l.width * pixel_words()),
-            carver.take(quantised_ ? l.ones : 0),
-            carver.take(std::max(count, kTileRows) * kTileColumns),
-            carver.take(kTileColumns),
-            carver.take<const float*>(count),
-            carver.take<Index>(count),
-            carver.take<Range>(count)};
+    return {allocator.take(l.direct ? 0 : task.frames * staged_rows(l, task.rows) * l.width * pixel_words()),
+            allocator.take(quantised_ ? l.ones : 0),
+            allocator.take(std::max(count, kMr) * kNr),
+            allocator.take(kNr),
+            allocator.take<const float*>(count),
+            allocator.take<Index>(count),
+            allocator.take<Range>(count)};
   }
 
   // Calls `body(staged_pixel, input_pixel, pixels)` for each stretch of a band that lies inside the frame.
@@ -216,8 +206,8 @@ class Convolution {
   }
 
   // Takes the tiles of one strip of columns.
-  struct Outlet {
-    Finish finish;
+  struct TileSink {
+    FoldedEpilogue epilogue;
     Buffers buffers;
     Index channel, columns, ahead;
 
@@ -227,7 +217,7 @@ class Convolution {
       const Index* places = buffers.places + row;
       const Range* ranges = buffers.ranges + row;
       const bool has_ones = kQuantised && row == 0;
-      finish.write(ahead, LAMBDA(auto channels) {
+      epilogue.write(ahead, LAMBDA(auto channels) {
         UNROLL
         for (int v = 0; v < kVectors; ++v) {
           const auto put = channels(channel + v * kLanes, v + 1 < kVectors ? kLanes : columns - v * kLanes);
@@ -245,70 +235,40 @@ class Convolution {
   };
 
   void compute(const Task& task, Index first_panel, Index end_panel, const Operands& o, float* scratch) const {
-    Carver carver{scratch};
-    const Buffers b = carve(task, carver);
+    BumpAllocator allocator{scratch};
+    const Buffers b = allocate(task, allocator);
     const Index count = prepare(task, o, b), per_group = ceil_div(outputs_, kPanel);
-    const Index panel_stride = taps_ * words_ * kPanel, ahead = 2 * kTileRows * out_[3];
+    const Index panel_stride = taps_ * words_ * kPanel, ahead = 2 * kMr * out_[3];
     for (Index panel = first_panel, rows_group = 0, width; panel < end_panel; panel += width) {
       const Index group = panel / per_group, column = panel % per_group * kPanel;
       const Index left = std::min(end_panel, (group + 1) * per_group) - panel;
-      width = ceil_div(left, ceil_div(left, kTileColumns / kPanel));  // even strips, since a narrow one runs slowly
+      width = ceil_div(left, ceil_div(left, kNr / kPanel));  // even strips, since a narrow one runs slowly
       if (group != rows_group && !layouts_[task.layout].empty) {
         for (Index r = quantised_; r < count; ++r) b.rows[r] += (group - rows_group) * words_;
         rows_group = group;
       }
       const Index channel = group * outputs_ + column, columns = std::min(width * kPanel, outputs_ - column);
       const Panels panels{o.weights + panel * panel_stride, panel_stride};
-      const Outlet outlet{o.finish, b, channel, columns, ahead};
-      const auto bend = LAMBDA(Index row, Index height, const float*) {
-        if (!o.finish.is_curved()) return;
+      const TileSink sink{o.epilogue, b, channel, columns, ahead};
+      const auto activate_deferred = LAMBDA(Index row, Index height, const float*) {
+        if (!o.epilogue.is_deferred()) return;
         for (Index r = std::max<Index>(row, quantised_); r < row + height; ++r)
-          o.finish.bend(b.places[r] + channel, columns);
+          o.epilogue.activate_deferred(b.places[r] + channel, columns);
       };
-      multiply(quantised_, b.rows, count, layouts_[task.layout].blocks, panels, columns, b.sums, bend, &outlet);
+      multiply(quantised_, b.rows, count, layouts_[task.layout].blocks, panels, columns, b.sums, activate_deferred,
+               &sink);
     }
   }
 
   Shape in_, out_;
-  bool quantised_, x_half_;
+  bool quantised_, x_bf16_;
   Index groups_, inputs_, outputs_, words_, taps_, scratch_floats_ = 0;  // channels and words are per group
   std::vector<Layout> layouts_;
   std::vector<Task> tasks_;
 };
 
-inline Kernel conv(Threads pool, Tensor x, Tensor weights, Tensor weight_scale, Tensor out, Window window,
-                   bool transposed, Epilogue epilogue) {
-  x.check("x", kReal, kRead, {-1, -1, -1, -1});
-  out.check("out", kReal, kWrite, {x.shape[0], -1, -1, -1});
-  weights.check("weights", kFloat | kInt8, kRead, {-1, -1, window.taps(), -1, -1});
-  const bool quantised = weights.type == kInt8;
-  const Index groups = weights.shape[0], per_word = quantised ? 4 : 1;
-  require(x.shape[3] % groups == 0 && out.shape[3] % groups == 0, "groups must divide the channels");
-  weights.check(
-      "weights", weights.type, kRead,
-      {-1, ceil_div(out.shape[3] / groups, kPanel), -1, ceil_div(x.shape[3] / groups, per_word), kPanel * per_word});
-  weight_scale.check("weight_scale", kFloat, quantised ? kRead : kOptional, {(transposed ? x : out).shape[3]});
-  require(quantised || !weight_scale, "float weights take no scale");
-  epilogue.check(out);
-  if (!quantised && Winograd::suits(x.shape, out.shape, window, groups)) {
-    return {[=, c = Winograd(x.shape, out.shape, window, transposed)] {
-      c.run(*pool, x.reals(), weights.floats(), epilogue.fold(*pool, out, nullptr));
-    }};
-  }
-  return {[=, c = Convolution(x.shape, out.shape, window, transposed, groups, quantised, x.type == kHalf)] {
-    const float* scale = weight_scale.floats();
-    c.run(*pool, {x.reals(), weights.floats(), transposed ? scale : nullptr,
-                  epilogue.fold(*pool, out, transposed ? nullptr : scale)});
-  }};
+std::shared_ptr<Convolution> plan_igemm(const ConvShape& s) {
+  return std::make_shared<Igemm>(s.in, s.out, s.window, s.transposed, s.groups, s.quantised, s.x_bf16);
 }
 
-// What `conv` takes of each thread's scratch, for channels-last shapes.
-inline Index conv_scratch_bytes(Shape in, Shape out, Window window, bool transposed, Index groups, bool quantised,
-                                bool x_half) {
-  require(in.size() == 4 && out.size() == 4 && groups > 0, "a shape must have four axes");
-  for (const Shape* shape : {&in, &out})
-    require(*std::min_element(shape->begin(), shape->end()) > 0, "a shape is empty");
-  if (!quantised && Winograd::suits(in, out, window, groups))
-    return 4 * Winograd(in, out, window, transposed).scratch_floats();
-  return 4 * Convolution(in, out, window, transposed, groups, quantised, x_half).scratch_floats();
-}
+}  // namespace edge_tta

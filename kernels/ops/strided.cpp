@@ -1,11 +1,12 @@
 // Kernels on strided views. Views carry all reshaping, slicing, joining, broadcasting and summing.
-#pragma once
+#include "conv/gemm.h"
+#include "core/thread_pool.h"
+#include "kernels.h"
 
-#include "gemm.h"
-#include "pool.h"
+namespace edge_tta {
 
 // The element offset of the `index`-th position among a tensor's first `axes` axes.
-inline Index offset_of(const Tensor& t, Index axes, Index index) {
+static Index offset_of(const Tensor& t, Index axes, Index index) {
   Index offset = 0;
   for (Index axis = axes; axis-- > 0; index /= t.shape[axis]) offset += index % t.shape[axis] * t.strides[axis];
   return offset;
@@ -18,7 +19,7 @@ INLINE void copy_strided(T* __restrict to, Index to_step, const T* __restrict fr
 
 // out = factor * a * b + c, where a missing `a` is 0, `b` 1 and `c` 0. All have one shape, of three axes or more.
 // With `c` the same view as `out`, axes along which it has no stride are summed.
-inline Kernel combine(Threads pool, Tensor out, Tensor a, Tensor b, Tensor c, float factor) {
+Kernel combine(Threads pool, Tensor out, Tensor a, Tensor b, Tensor c, float factor) {
   out.check("out", kReal, kWrite | kStrided);
   require(out.shape.size() >= 3, "out needs three axes or more");
   for (const Tensor* t : {&a, &b, &c}) t->check("an operand", kReal, kOptional | kStrided, out.shape);
@@ -59,7 +60,7 @@ inline Kernel combine(Threads pool, Tensor out, Tensor a, Tensor b, Tensor c, fl
           };
           if (copies) {
             void *target = (to.at + r * to.down).data, *source = (x.at + r * x.down).data;
-            to.at.half ? copy_strided((uint16_t*)target, to.across, (uint16_t*)source, x.across, count)
+            to.at.bf16 ? copy_strided((uint16_t*)target, to.across, (uint16_t*)source, x.across, count)
                        : copy_strided((float*)target, to.across, (float*)source, x.across, count);
           } else if (!vectors) {
             for (Index i = 0; i < count; ++i) {
@@ -81,8 +82,31 @@ inline Kernel combine(Threads pool, Tensor out, Tensor a, Tensor b, Tensor c, fl
   }};
 }
 
+struct MatmulPlan {
+  Index depth, bands, band_rows, pitch;
+
+  MatmulPlan(Index rows, Index depth)
+      : depth(depth), bands(ceil_div(rows, 216)), band_rows(ceil_div(rows, bands)), pitch(round_up(depth, 16)) {}
+
+  auto allocate(BumpAllocator& allocator) const {
+    return std::tuple{allocator.take(band_rows * pitch), allocator.take(depth * kNr),
+                      allocator.take(std::max(band_rows, kMr) * kNr), allocator.take<const float*>(band_rows)};
+  }
+  Index scratch_floats() const {
+    BumpAllocator counter;
+    allocate(counter);
+    return counter.used;
+  }
+};
+
+// What `matmul` takes of each thread's scratch, where `a` has these last two axes.
+Index matmul_scratch_bytes(Index rows, Index depth) {
+  require(rows > 0 && depth > 0, "a shape is empty");
+  return 4 * MatmulPlan(rows, depth).scratch_floats();
+}
+
 // out = factor * a @ b + c over the last two axes, for each position of the others.
-inline Kernel matmul(Threads pool, Tensor out, Tensor a, Tensor b, Tensor c, float factor) {
+Kernel matmul(Threads pool, Tensor out, Tensor a, Tensor b, Tensor c, float factor) {
   out.check("out", kReal, kWrite | kStrided);
   require(out.shape.size() >= 2, "out needs two axes or more");
   const Index outer_axes = out.shape.size() - 2, rows = out.shape[outer_axes], columns = out.shape.back();
@@ -96,26 +120,21 @@ inline Kernel matmul(Threads pool, Tensor out, Tensor a, Tensor b, Tensor c, flo
   require(!c || c.strides == out.strides, "c must be laid out like out");
   bool overlaps = false;
   for (Index axis = 0; axis < outer_axes; ++axis) overlaps |= out.strides[axis] == 0 && out.shape[axis] > 1;
-  const Index bands = ceil_div(rows, 216), band_rows = ceil_div(rows, bands), pitch = round_up(depth, 16);
+  const MatmulPlan plan(rows, depth);
+  const Index bands = plan.bands, band_rows = plan.band_rows, pitch = plan.pitch;
   const Index serial = overlaps ? planes : 1;
-  const auto carve = [=](Carver& carver) {
-    return std::tuple{carver.take(band_rows * pitch), carver.take(depth * kTileColumns),
-                      carver.take(std::max(band_rows, kTileRows) * kTileColumns), carver.take<const float*>(band_rows)};
-  };
-  Carver counter;
-  carve(counter);
   return {[=, blocks = blocks_of({{0, 0, depth}})] {
-    pool->run(planes / serial * bands, counter.used, [&](Index task, float* scratch) {
-      Carver carver{scratch};
-      const auto [left, right, sums, pointers] = carve(carver);
+    pool->run(planes / serial * bands, plan.scratch_floats(), [&](Index task, float* scratch) {
+      BumpAllocator allocator{scratch};
+      const auto [left, right, sums, pointers] = plan.allocate(allocator);
       const Index first = task % bands * band_rows, height = std::min(band_rows, rows - first);
       const Index down = out.strides[outer_axes], across = out.strides.back();
       for (Index r = 0; r < height; ++r) pointers[r] = left + r * pitch;
       for (Index p = task / bands * serial; p < (task / bands + 1) * serial; ++p) {
         gather(left, pitch, a.reals() + (offset_of(a, outer_axes, p) + first * a.strides[outer_axes]), height, depth,
                a.strides[outer_axes], a.strides.back());
-        for (Index column = 0; column < columns; column += kTileColumns) {
-          const Index width = std::min(kTileColumns, columns - column);
+        for (Index column = 0; column < columns; column += kNr) {
+          const Index width = std::min(kNr, columns - column);
           const Index place = offset_of(out, outer_axes, p) + first * down + column * across;
           const Reals to = out.reals() + place, more = c.reals() + place;
           const Panels panels =
@@ -123,7 +142,7 @@ inline Kernel matmul(Threads pool, Tensor out, Tensor a, Tensor b, Tensor c, flo
                           b.strides[outer_axes], b.strides.back());
           multiply(false, pointers, height, blocks, panels, width, sums,
                    [=](Index top, Index count, const float* tile) {
-                     for (Index r = top; r < top + count; ++r, tile += kTileColumns) {
+                     for (Index r = top; r < top + count; ++r, tile += kNr) {
                        for (Index i = 0; across != 1 && i < width; ++i) {
                          to.put(r * down + i * across, factor * tile[i] + (more ? more.at(r * down + i * across) : 0));
                        }
@@ -138,3 +157,5 @@ inline Kernel matmul(Threads pool, Tensor out, Tensor a, Tensor b, Tensor c, flo
     });
   }};
 }
+
+}  // namespace edge_tta

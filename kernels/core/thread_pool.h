@@ -2,6 +2,7 @@
 #pragma once
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <atomic>
 #include <chrono>
@@ -9,7 +10,9 @@
 #include <mutex>
 #include <thread>
 
-#include "tensor.h"
+#include "core/tensor.h"
+
+namespace edge_tta {
 
 // Grows on demand. It is mapped rather than allocated, so that freeing it returns it to the system.
 class Scratch {
@@ -38,7 +41,7 @@ class Scratch {
 };
 
 // Hands out consecutive pieces of a thread's scratch. With no scratch it only counts, to size it.
-struct Carver {
+struct BumpAllocator {
   float* base = nullptr;
   Index used = 0;
 
@@ -61,13 +64,15 @@ struct FlushSubnormals {
 #endif
 };
 
-class Pool {
+class ThreadPool {
  public:
-  explicit Pool(int threads) : lanes_(std::clamp(threads, 1, 256)) {}
-  ~Pool() {
+  explicit ThreadPool(int threads) : lanes_(std::clamp(threads, 1, 256)) {}
+  ~ThreadPool() {
+    // A forked child has none of the workers: joining them, or destroying what they wait on, would block for ever.
+    if (getpid() != process_) return void(workers_.release());
     stop_ = true;
     announce();
-    for (auto& worker : workers_) worker.join();
+    for (auto& worker : workers_->threads) worker.join();
   }
 
   Index threads() const { return lanes_.size(); }
@@ -88,7 +93,9 @@ class Pool {
       return;
     }
     // Started on first use, so that workers inherit the priority of the thread that they work for.
-    while (Index(workers_.size()) + 1 < threads()) workers_.emplace_back(&Pool::serve, this, workers_.size() + 1);
+    for (auto& started = workers_->threads; Index(started.size()) + 1 < threads();) {
+      started.emplace_back(&ThreadPool::serve, this, started.size() + 1);
+    }
     task_ = &task;
     call_ = [](void* f, Index i, float* scratch) { (*static_cast<F*>(f))(i, scratch); };
     for (Index t = 0; t < threads(); ++t) {
@@ -109,6 +116,12 @@ class Pool {
     Scratch scratch;
   };
 
+  struct Workers {
+    std::vector<std::thread> threads;
+    std::mutex mutex;
+    std::condition_variable wake;
+  };
+
   static void relax(int spins) {
     if (spins > 256) return std::this_thread::yield();
 #if defined(__x86_64__)
@@ -121,8 +134,8 @@ class Pool {
   void announce() {
     ++epoch_;
     if (sleepers_ == 0) return;
-    const std::lock_guard lock(mutex_);
-    wake_.notify_all();
+    const std::lock_guard lock(workers_->mutex);
+    workers_->wake.notify_all();
   }
 
   // Each thread starts on its own range, whose data it most likely has in cache, and then helps with the others.
@@ -141,9 +154,9 @@ class Pool {
       for (int spins = 0; epoch_ == seen && !stop_; ++spins) {
         relax(spins);
         if (spins % 64 != 63 || std::chrono::steady_clock::now() < deadline) continue;
-        std::unique_lock lock(mutex_);
+        std::unique_lock lock(workers_->mutex);
         ++sleepers_;
-        wake_.wait(lock, [&] { return epoch_ != seen || stop_; });
+        workers_->wake.wait(lock, [&] { return epoch_ != seen || stop_; });
         --sleepers_;
       }
       seen = epoch_;
@@ -154,15 +167,16 @@ class Pool {
   }
 
   std::vector<Lane> lanes_;
-  std::vector<std::thread> workers_;
+  std::unique_ptr<Workers> workers_ = std::make_unique<Workers>();
+  const pid_t process_ = getpid();
   Scratch shared_;
   void* task_ = nullptr;
   void (*call_)(void*, Index, float*) = nullptr;
   std::atomic<uint64_t> epoch_{0};
   std::atomic<int> busy_{0}, sleepers_{0};
   std::atomic<bool> open_{false}, stop_{false};
-  std::mutex mutex_;
-  std::condition_variable wake_;
 };
 
-using Threads = std::shared_ptr<Pool>;
+using Threads = std::shared_ptr<ThreadPool>;
+
+}  // namespace edge_tta

@@ -3,7 +3,9 @@
 
 #include <cmath>
 
-#include "tensor.h"
+#include "core/tensor.h"
+
+namespace edge_tta {
 
 // value = (level - zero) * step
 struct Range {
@@ -66,3 +68,5 @@ struct Quantiser {
     }
   }
 };
+
+}  // namespace edge_tta

@@ -3,10 +3,12 @@
 
 #include <cmath>
 
-#include "pointwise.h"
+#include "ops/pointwise.h"
 
-// An epilogue that is ready to run. All but a curved activation is done on sums that are still in registers.
-struct Finish {
+namespace edge_tta {
+
+// An epilogue that is ready to run. All but a smooth or leaky activation is done on sums that are still in registers.
+struct FoldedEpilogue {
   Reals out, residual;
   const float *factor, *term;
   Activation activation;
@@ -16,14 +18,14 @@ struct Finish {
   template <class F>
   INLINE void write(Index ahead, F body) const {
     const bool clips = activation.function == Function::kClip;
-    const Curve<Function::kClip> clip{clips ? activation.a : -INFINITY, clips ? activation.b : INFINITY};
-    const Finish self = *this;  // a copy that stores cannot change
-    const auto as = LAMBDA(bool half, bool adds) {
+    const ActivationFunction<Function::kClip> clip{clips ? activation.a : -INFINITY, clips ? activation.b : INFINITY};
+    const FoldedEpilogue self = *this;  // a copy that stores cannot change
+    const auto as = LAMBDA(bool bf16, bool adds) {
       body(
           LAMBDA(Index c, Index n) {
         return [=, a = load(self.factor + c), b = load(self.term + c)](Index place, Vec sum)
                    __attribute__((always_inline)) {
-                     const Reals to{self.out.data, half};
+                     const Reals to{self.out.data, bf16};
                      to.fetch(place + c + ahead);
                      Vec v = sum * a + b;
                      if (adds) self.residual.fetch(place + c + ahead), v += self.residual.get(place + c, n);
@@ -31,13 +33,13 @@ struct Finish {
                    };
       });
     };
-    residual ? as(out.half, true) : out.half ? as(true, false) : as(false, false);
+    residual ? as(out.bf16, true) : out.bf16 ? as(true, false) : as(false, false);
   }
 
-  bool is_curved() const { return activation.function != Function::kNone && activation.function != Function::kClip; }
+  bool is_deferred() const { return activation.function != Function::kNone && activation.function != Function::kClip; }
 
-  // Applies a curved activation to outputs that `write` has just left in the cache.
-  __attribute__((noinline)) void bend(Index place, Index count) const {
+  // Applies a smooth or leaky activation to outputs that `write` has just left in the cache.
+  __attribute__((noinline)) void activate_deferred(Index place, Index count) const {
     activate_run(activation, out + place, {}, out + place, count, nullptr, nullptr);
   }
 };
@@ -57,13 +59,13 @@ struct Epilogue {
   }
 
   // Folds everything per channel into a factor and a term. It is redone on each run, so new values apply at once.
-  Finish fold(Pool& pool, const Tensor& out, const float* weight_scale) const {
+  FoldedEpilogue fold(ThreadPool& pool, const Tensor& out, const float* weight_scale) const {
     const Index channels = out.shape.back();
     float* __restrict factor = pool.shared(2 * channels + 2 * kLanes);
     float* __restrict term = factor + channels + kLanes;
     for (Index c = 0; c < channels; ++c) factor[c] = weight_scale ? weight_scale[c] : 1;
     for (Index c = 0; c < channels; ++c) term[c] = bias ? bias.floats()[c] : 0;
-    const Finish finish{out.reals(), residual.reals(), factor, term, activation};
+    const FoldedEpilogue finish{out.reals(), residual.reals(), factor, term, activation};
     if (!scale) return finish;
     const float *gamma = scale.floats(), *beta = shift.floats(), *mu = mean.floats(), *variance = var.floats();
     for (Index c = 0; c < channels; ++c) {
@@ -74,3 +76,5 @@ struct Epilogue {
     return finish;
   }
 };
+
+}  // namespace edge_tta

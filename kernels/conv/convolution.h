@@ -1,0 +1,37 @@
+// What the two algorithms for a dense or grouped convolution have in common.
+#pragma once
+
+#include "conv/epilogue.h"
+#include "core/window.h"
+
+namespace edge_tta {
+
+// Shapes are [frames, height, width, channels].
+struct ConvShape {
+  Shape in, out;
+  Window window;
+  bool transposed;
+  Index groups;
+  bool quantised, x_bf16;
+};
+
+class Convolution {
+ public:
+  // The arrays that a run works on. `scale` is that of 8-bit weights, where it lies along the sum.
+  struct Operands {
+    Reals x;
+    const float *weights, *scale;
+    FoldedEpilogue epilogue;
+  };
+
+  virtual ~Convolution() = default;
+  virtual Index scratch_floats() const = 0;  // of each thread
+  virtual void run(ThreadPool& pool, const Operands& operands) const = 0;
+};
+
+std::shared_ptr<Convolution> plan_igemm(const ConvShape& shape);
+
+// Null where the shape does not suit it.
+std::shared_ptr<Convolution> plan_winograd(const ConvShape& shape);
+
+}  // namespace edge_tta
