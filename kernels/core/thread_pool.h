@@ -69,7 +69,10 @@ class ThreadPool {
   explicit ThreadPool(int threads) : lanes_(std::clamp(threads, 1, 256)) {}
   ~ThreadPool() {
     // A forked child has none of the workers: joining them, or destroying what they wait on, would block for ever.
-    if (getpid() != process_) return void(workers_.release());
+    if (getpid() != process_) {
+      workers_.release();
+      return;
+    }
     stop_ = true;
     announce();
     for (auto& worker : workers_->threads) worker.join();
