@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from edge_tta_runtime.errors import InputError
 
-from .memory.ceiling import MARGIN_BYTES, Ceiling
+from .memory.ceiling import Ceiling
 from .memory.system import release
+from .models.names import is_bundle, origin
 
 if TYPE_CHECKING:
     from edge_tta_runtime.engine import Model
@@ -33,8 +34,8 @@ def load(
     `memory` is the ceiling, such as "256MiB", on the growth of the process from here on, or with `whole_process` on
     all of it. The other keywords are those of `Adapter`, and the method's own options.
     """
-    if not isinstance(path, str | os.PathLike):
-        raise InputError(f"load takes the path of a bundle, not a {type(path).__name__}. For a module, use wrap")
+    if not is_bundle(path):
+        raise InputError(f"load takes the path of a bundle, not {path!r:.60}. For a module or a model's name, use wrap")
     if device != "cpu":
         raise InputError(
             f"a bundle runs on the CPU, not on {device!r}. For a GPU, give the model itself to wrap or run"
@@ -60,6 +61,9 @@ def wrap(
     std: Sequence[float] | None = None,
     labels: Sequence[str] | str | os.PathLike[str] | None = None,
     inputs: Mapping[str, Any] | None = None,
+    task: Any = None,
+    resize: str | None = None,
+    name: str | None = None,
     calibrate: Any = None,
     prepare: str | Sequence[str] = (),
     **options: Any,
@@ -68,8 +72,11 @@ def wrap(
 
     `weights` to `prepare` are as for `export`, but that `method` is prepared for unasked. The rest is as for `load`.
     """
+    if origin(model) == "bundle":
+        raise InputError(f"wrap takes a module or a model's name, not {model!r}. For a bundle, use load")
     ceiling = Ceiling(memory, whole_process)
     described = {"weights": weights, "size": size, "mean": mean, "std": std, "labels": labels, "inputs": inputs}
+    described |= {"task": task, "resize": resize, "name": name}
     wrapped = torch_model(model, method, options, ceiling, str(device), calibrate, prepare, **described)
     from .session.adapter import Adapter
 
@@ -95,7 +102,6 @@ def torch_model(
         ) from error
     from edge_tta_runtime.pytorch import TorchModel
 
-    from . import tasks
     from .methods import preparation
     from .models.opening import resolve
 
@@ -104,7 +110,7 @@ def torch_model(
     source = resolve(model, **described)
     module = preparation.modify(source.module, prepare)
     wrapped = TorchModel(module, source.inputs, source.labels, source.name, device)
-    wrapped.info = tasks.assign(wrapped.info, source.task, source.labels, source.task_options)
+    wrapped.info = source.settle(wrapped.info)
     ceiling.count_device(device, wrapped.weight_bytes)
     if has_frames:
         wrapped.info = replace(wrapped.info, prepared=_calibrated(wrapped, prepare, calibrate, ceiling))
@@ -114,8 +120,9 @@ def torch_model(
 
 def _calibrated(model: Model, prepare: Sequence[str], calibrate: Any, ceiling: Ceiling) -> dict[str, Any]:
     from .exporting import calibration
+    from .memory.ledger import MARGIN_BYTES, baseline_bytes
     from .methods import preparation
 
     frames, classes = calibration.read(calibrate, model.info)
-    room_bytes = ceiling.explicit_bytes and max(1, ceiling.explicit_bytes - ceiling.baseline_bytes() - MARGIN_BYTES)
+    room_bytes = ceiling.explicit_bytes and max(1, ceiling.explicit_bytes - baseline_bytes(ceiling) - MARGIN_BYTES)
     return preparation.compute(model, prepare, frames, classes, always=(), ceiling_bytes=room_bytes)

@@ -14,6 +14,7 @@ from timm.models.vision_transformer import Block, VisionTransformer
 from torch import nn
 
 import edge_tta
+from edge_tta import tasks
 from edge_tta.methods import preparation
 from edge_tta_runtime.info import Input
 from edge_tta_runtime.pytorch import TorchModel
@@ -158,6 +159,7 @@ def model(name, engine="pytorch"):
         return Bundle(bundle_path(name))
     subject = SUBJECTS[name]
     wrapped = TorchModel(preparation.modify(source(name), subject.prepare), subject.inputs)
+    wrapped.info = tasks.assign(wrapped.info, None)
     if name == "convolutional":
         prepared = preparation.compute(wrapped, subject.prepare, *calibration(), always=("eata",), threads=1)
         wrapped.info = replace(wrapped.info, prepared=prepared)

@@ -14,9 +14,9 @@ from edge_tta_runtime.bundle import Bundle
 from edge_tta_runtime.errors import InputError
 
 from .. import methods, reports, tasks
-from ..memory.ceiling import FFMPEG_BYTES, MARGIN_BYTES, Ceiling
+from ..memory.ceiling import Ceiling
 from ..memory.governor import default_threads
-from ..memory.input_cost import InputCost
+from ..memory.ledger import FFMPEG_BYTES, MARGIN_BYTES, Ledger
 from ..reports.figures import LEVELS, MISSING, mib
 from ..reports.terminal import aligned, printable
 from . import options
@@ -34,12 +34,8 @@ def _method_facts(bundle: Bundle, name: str, fixed: dict[str, int], threads: int
 def describe(path: str, threads: int) -> dict[str, Any]:
     bundle = Bundle(path)
     info = bundle.info
-    libraries_bytes = Ceiling(None, whole_process=True).baseline_bytes() + FFMPEG_BYTES
-    fixed = {
-        "libraries": libraries_bytes,
-        "margin": MARGIN_BYTES,
-        "input": InputCost(info, tasks.of(info).result_bytes, False, True).least_bytes,
-    }
+    ledger = Ledger(info, Ceiling(None, whole_process=True), tasks.of(info).result_bytes)
+    fixed = ledger.fixed({"libraries": FFMPEG_BYTES, "margin": MARGIN_BYTES})
     return {
         "model": info.name,
         "precision": info.precision,

@@ -1,4 +1,4 @@
-"""The accounts of one adapter: what it may use, what it held before planning, and what it holds now."""
+"""What an adapter may use, and what the system says that it holds."""
 
 from __future__ import annotations
 
@@ -9,21 +9,7 @@ from edge_tta_runtime.sizes import MIB, parse_size
 
 from . import system
 
-MARGIN_BYTES = 4 * MIB  # kept free between a plan and its ceiling
-_LEEWAY_BYTES = 2 * MIB  # of the margin, what start-up may use; the rest is for leftovers, reports and state files
 _MACHINE_SPARE_BYTES = 16 * MIB  # left to the kernel and to other programs
-# What a usual install holds before the first plan.
-_USUAL_PROCESS_BYTES = 37 * MIB
-_USUAL_GROWTH_BYTES = 10 * MIB
-FFMPEG_BYTES = 19 * MIB  # its libraries, which stay loaded after a video, or a frame that needs resizing
-
-
-def _steady(measured_bytes: int, usual_bytes: int) -> int:
-    """A start-up size differs by a few pages from run to run. This does not, so neither does the plan."""
-    if measured_bytes <= usual_bytes:
-        return usual_bytes
-    step = max(4 * MIB, 1 << (measured_bytes // 32).bit_length() - 1)
-    return -(-measured_bytes // step) * step
 
 
 class Ceiling:
@@ -59,15 +45,17 @@ class Ceiling:
             max(0, now.private_bytes - self._origin.private_bytes + gpu_bytes),
         )
 
-    def baseline_bytes(self) -> int:
-        """What is spent before an engine opens."""
-        process_bytes = _USUAL_PROCESS_BYTES + FFMPEG_BYTES * ("av" in sys.modules)
-        usual_bytes = process_bytes if self.whole_process else _USUAL_GROWTH_BYTES
-        return _steady(self.usage().resident_bytes - _LEEWAY_BYTES, usual_bytes)
+    def kernel_limit_bytes(self) -> int | None:
+        """The tightest cgroup limit on the process, if it has one."""
+        return min(filter(None, map(system.limit_bytes, self._groups)), default=None)
 
     def machine_bytes(self, planned_bytes: int) -> int:
         """The largest plan that the machine has room for, if it replaced the present one of `planned_bytes`."""
         available = system.available_bytes(self._groups) - _MACHINE_SPARE_BYTES
-        if self._gpu is not None and (free := system.gpu_available_bytes(self._gpu)) is not None:
-            available = min(available, free)
+        # A Jetson's GPU shares the machine's memory, and counts the page cache as taken.
+        if (
+            self._gpu is not None
+            and not (cuda := sys.modules["torch"].cuda).get_device_properties(self._gpu).is_integrated
+        ):
+            available = min(available, cuda.mem_get_info(self._gpu)[0])
         return max(0, available + min(self.usage().private_bytes, planned_bytes))

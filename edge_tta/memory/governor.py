@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-import numbers
-import os
 import time
 from collections.abc import Mapping
 from dataclasses import replace
 
 from edge_tta_runtime import planner
 from edge_tta_runtime.engine import Level, Model, Needs, Plan
-from edge_tta_runtime.errors import CeilingError, InputError
-from edge_tta_runtime.sizes import MIB, format_size, parse_size
+from edge_tta_runtime.errors import CeilingError
+from edge_tta_runtime.sizes import MIB, format_size
 
-from .ceiling import MARGIN_BYTES, Ceiling
-from .input_cost import InputCost
+from . import system
+from .ceiling import Ceiling
+from .ledger import MARGIN_BYTES, Ledger, size_in_bytes
 
 CHECK_SECONDS = 0.25
 CALM_SECONDS = 10.0  # the machine must have had room for this long before a step up
@@ -25,36 +24,18 @@ FEW_THREADS = 4
 
 def default_threads(limit_bytes: int) -> int:
     """Every core, unless their scratch memory would crowd learning out of a small ceiling."""
-    return min(len(os.sched_getaffinity(0)), max(FEW_THREADS, limit_bytes // (64 * MIB)))
+    return min(system.cores(), max(FEW_THREADS, limit_bytes // (64 * MIB)))
 
 
 def same_work(first: Plan, second: Plan) -> bool:
     return replace(first, parts={}, summary="") == replace(second, parts={}, summary="")
 
 
-def _size(size: int | str) -> int:
-    if isinstance(size, str):
-        return parse_size(size)
-    if isinstance(size, bool) or not isinstance(size, numbers.Integral) or not 0 <= size <= 2**62:
-        raise InputError(f"a reservation in bytes must be a whole number from 0 to {2**62}, not {size!r}")
-    return int(size)
-
-
 class Governor:
-    def __init__(
-        self,
-        model: Model,
-        needs: Needs,
-        threads: int | None,
-        ceiling: Ceiling,
-        reserved: Mapping[str, int | str],
-        cost: InputCost,
-    ) -> None:
-        self.model, self._needs, self.ceiling = model, needs, ceiling
-        self._baseline_bytes = ceiling.baseline_bytes()
-        self._reserved = {name: _size(size) for name, size in reserved.items()} | {"input": cost.likely_bytes}
+    def __init__(self, model: Model, needs: Needs, threads: int | None, ceiling: Ceiling, ledger: Ledger) -> None:
+        self.model, self._needs, self.ceiling, self.ledger = model, needs, ceiling, ledger
         self._shrinking: dict[str, tuple[int, int]] = {}  # by name: the frame from which it may shrink, and to what
-        self._machine_bytes = ceiling.machine_bytes(self._baseline_bytes)
+        self._machine_bytes = ceiling.machine_bytes(ledger.baseline_bytes)
         self._seen_peak_bytes = ceiling.usage().peak_bytes
         self._next_check = self._last_short = time.monotonic()
         self.threads = threads or default_threads(self.limit_bytes)
@@ -62,22 +43,19 @@ class Governor:
             self.threads = FEW_THREADS  # as under the lower ceiling whose refusal may have named this one
         self._refuse_if_passed()
         try:
-            self.plan = self._choose(self._reserved)
+            self.plan = self._choose(self.ledger.fixed())
         except CeilingError:  # it names a ceiling that suits any camera, though frames that need no resizing need less
-            self._reserved["input"] = cost.least_bytes
+            ledger.entries["input"] = ledger.least_input_bytes
             if self.smallest_ceilings()["frozen"] > self.limit_bytes:
                 raise
-            self.plan = self._choose(self._reserved)
+            self.plan = self._choose(self.ledger.fixed())
 
     @property
     def limit_bytes(self) -> int:
         return min(self.ceiling.explicit_bytes or self._machine_bytes, self._machine_bytes)
 
-    def _fixed(self, reserved: Mapping[str, int]) -> dict[str, int]:
-        return {**reserved, "libraries": self._baseline_bytes + reserved.get("libraries", 0)}
-
     def smallest_ceilings(self) -> dict[Level, int]:
-        smallest = planner.smallest_ceilings(self.model, self._needs, self._fixed(self._reserved), self.threads)
+        smallest = planner.smallest_ceilings(self.model, self._needs, self.ledger.fixed(), self.threads)
         return {level: size + MARGIN_BYTES for level, size in smallest.items()}
 
     def rank(self, plan: Plan) -> int:
@@ -94,8 +72,8 @@ class Governor:
                 needed,
             )
 
-    def _choose(self, reserved: Mapping[str, int], limit_bytes: int | None = None) -> Plan:
-        limit_bytes, fixed = limit_bytes or self.limit_bytes, self._fixed(reserved)
+    def _choose(self, fixed: Mapping[str, int], limit_bytes: int | None = None) -> Plan:
+        limit_bytes = limit_bytes or self.limit_bytes
         with contextlib.suppress(CeilingError):
             return planner.choose(self.model, self._needs, limit_bytes - MARGIN_BYTES, fixed, self.threads)
         try:  # to be refused again, with the margin in the ceilings that are named
@@ -110,7 +88,7 @@ class Governor:
 
     def _choose_or_leanest(self) -> Plan:
         """Once frames flow, predicting in too little room is better than not predicting."""
-        return self._choose(self._reserved, max(self.limit_bytes, self.smallest_ceilings()["frozen"]))
+        return self._choose(self.ledger.fixed(), max(self.limit_bytes, self.smallest_ceilings()["frozen"]))
 
     def count_cameras(self, cameras: int) -> None:
         """Plan for at least so many, or raise and change nothing."""
@@ -118,21 +96,21 @@ class Governor:
         if cameras > before.cameras:
             self._needs = replace(before, cameras=cameras)
             try:
-                self.plan = self._choose(self._reserved)
+                self.plan = self._choose(self.ledger.fixed())
             except BaseException:
                 self._needs = before
                 raise
 
     def reserve(self, name: str, size: int | str, frame: int, at_once: bool = False) -> None:
         """Plan for more at once, or raise and change nothing. Less takes effect later, in case more comes back."""
-        size_bytes, held_bytes = _size(size), self._reserved.get(name, 0)
+        size_bytes, held_bytes = size_in_bytes(size), self.ledger.entries.get(name, 0)
         if size_bytes < held_bytes and not at_once:
             due, largest = self._shrinking.get(name, (frame + CALM_FRAMES, 0))
             self._shrinking[name] = (due, max(largest, size_bytes))
             return
         if size_bytes != held_bytes:
-            self.plan = self._choose({**self._reserved, name: size_bytes})
-            self._reserved[name] = size_bytes
+            self.plan = self._choose(self.ledger.fixed({name: size_bytes}))
+            self.ledger.entries[name] = size_bytes
         self._shrinking.pop(name, None)
 
     def review(self, frame: int) -> str | None:
@@ -140,7 +118,7 @@ class Governor:
         for name, (due, size_bytes) in self._shrinking.items():
             if frame >= due:
                 del self._shrinking[name]
-                self._reserved[name] = size_bytes
+                self.ledger.entries[name] = size_bytes
                 self.plan = self._choose_or_leanest()
                 return f"the {name} needs less memory"
         now = time.monotonic()
@@ -161,7 +139,7 @@ class Governor:
         if not risen or peak_bytes <= max(self.plan.planned_bytes, self.limit_bytes - MIB):
             return None
         excess_bytes = peak_bytes - self.plan.planned_bytes
-        self._reserved["unplanned"] = self._reserved.get("unplanned", 0) + excess_bytes + MARGIN_BYTES
+        self.ledger.entries["unplanned"] = self.ledger.entries.get("unplanned", 0) + excess_bytes + MARGIN_BYTES
         return f"the process took {format_size(excess_bytes)} more than was planned"
 
     def _pressure(self, now: float) -> str | None:

@@ -1,16 +1,19 @@
-"""The operating system's count of memory: what this process holds, and what is left for it."""
+"""The operating system's figures: what this process holds, and what memory and processor time is left for it."""
 
 from __future__ import annotations
 
 import ctypes
 import gc
+import math
 import mmap
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 PROC = Path("/proc")
+_CPU_FILES_V1 = ("cpu.cfs_quota_us", "cpu.cfs_period_us")
 
 
 class Usage(NamedTuple):
@@ -38,8 +41,7 @@ _EARLIER_MAPS = frozenset(re.findall(r" (/.*)", _read(PROC / "self/maps")))
 
 
 def usage() -> Usage:
-    status = _read(PROC / "self/status")
-    return Usage(_field(status, "VmRSS:") << 10, _field(status, "VmHWM:") << 10, _field(status, "RssAnon:") << 10)
+    return Usage(*(size << 10 for size in status("VmRSS", "VmHWM", "RssAnon")))
 
 
 def resident_bytes() -> int:
@@ -50,12 +52,14 @@ def peak_bytes() -> int:
     return usage().peak_bytes
 
 
-def _memory_folders() -> Iterator[tuple[str, Path]]:
-    """This process's memory cgroups and their parents, with the type of the file system that each is on."""
+def _folders(controller: str) -> Iterator[tuple[str, Path]]:
+    """This process's cgroups and their parents, with the type of the file system that each is on."""
+    if not (PROC / "self/cgroup").exists():
+        return
     paths = {}
     for line in (PROC / "self/cgroup").read_text().splitlines():
         _, controllers, path = line.split(":", 2)
-        if not controllers or "memory" in controllers.split(","):
+        if not controllers or controller in controllers.split(","):
             paths["cgroup" if controllers else "cgroup2"] = Path(path)
     for root, point, kind in re.findall(
         r"(?m)^\S+ \S+ \S+ (\S+) (\S+) .*- (cgroup2?) ", _read(PROC / "self/mountinfo")
@@ -66,12 +70,22 @@ def _memory_folders() -> Iterator[tuple[str, Path]]:
             yield from ((kind, point / folder) for folder in (inside, *inside.parents))
 
 
+def cores() -> int:
+    """How many threads can run at once. More than a cgroup's quota allows would only be throttled."""
+    found = len(os.sched_getaffinity(0))
+    for kind, folder in _folders("cpu"):
+        files = [folder / name for name in (["cpu.max"] if kind == "cgroup2" else _CPU_FILES_V1)]
+        if files[0].exists():
+            quota, period = " ".join(file.read_text() for file in files).split()
+            if quota not in ("max", "-1"):
+                found = min(found, math.ceil(int(quota) / int(period)))
+    return found
+
+
 def cgroups() -> list[Cgroup]:
-    """Every group whose limit binds this process. Stock Raspberry Pi OS has none."""
-    if not (PROC / "self/cgroup").exists():
-        return []
+    """Every group whose memory limit binds this process. Stock Raspberry Pi OS has none."""
     found = []
-    for kind, folder in _memory_folders():
+    for kind, folder in _folders("memory"):
         if kind == "cgroup":
             found.append(Cgroup(folder / "memory.limit_in_bytes", folder / "memory.usage_in_bytes", "total_"))
         else:  # past memory.high a process is not killed, but it all but stops
@@ -79,31 +93,27 @@ def cgroups() -> list[Cgroup]:
     return [group for group in found if group.limit.exists()]
 
 
+def limit_bytes(group: Cgroup) -> int | None:
+    """None for a limit that is not under the machine's memory."""
+    limit = group.limit.read_text().strip()
+    return int(limit) if limit != "max" and int(limit) < _field(_read(PROC / "meminfo"), "MemTotal:") << 10 else None
+
+
 def available_bytes(groups: list[Cgroup]) -> int:
     """What the process can still take before the machine, or one of its groups, runs out."""
-    machine = _read(PROC / "meminfo")
-    available = _field(machine, "MemAvailable:") << 10
+    available = _field(_read(PROC / "meminfo"), "MemAvailable:") << 10
     for group in groups:
-        limit = group.limit.read_text().strip()
-        if limit != "max" and int(limit) < _field(machine, "MemTotal:") << 10:
+        if limit := limit_bytes(group):
             counts = _read(group.usage.with_name("memory.stat"))
             cache = sum(_field(counts, f"{group.prefix}{age}_file ") for age in ("active", "inactive"))
-            available = min(available, int(limit) - int(group.usage.read_text()) + cache)
+            available = min(available, limit - int(group.usage.read_text()) + cache)
     return available
 
 
-def gpu_available_bytes(index: int) -> int | None:
-    """Free memory of a GPU. None where NVML gives none, as on Jetson, whose GPU shares the machine's RAM."""
-    import pynvml
-
-    try:
-        pynvml.nvmlInit()
-        try:
-            return int(pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByIndex(index)).free)
-        finally:
-            pynvml.nvmlShutdown()
-    except pynvml.NVMLError:
-        return None
+def status(*names: str) -> list[int]:
+    """Fields of /proc/self/status, all read at one moment. Sizes are in kibibytes."""
+    text = _read(PROC / "self/status")
+    return [_field(text, f"{name}:") for name in names]
 
 
 def release() -> None:

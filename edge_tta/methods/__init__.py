@@ -22,6 +22,7 @@ _BUILT_IN = {
     "surgeon": "published.surgeon:Surgeon",
     "sar": "published.sar:Sar",
     "rotta": "published.rotta:Rotta",
+    "roid": "published.roid:Roid",
     "cafa": "published.cafa:Cafa",
     "swr-nsp": "published.swr_nsp:SwrNsp",
     "dpal": "published.dpal:Dpal",

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 import numpy as np
 
@@ -15,6 +16,9 @@ from edge_tta_runtime.info import Array, ModelInfo
 
 from .. import tasks
 from .batches import completed
+
+if TYPE_CHECKING:
+    from .calibration import Calibration
 
 
 class Learn(Protocol):
@@ -41,6 +45,13 @@ class Context:
     gauges: dict[str, float] = field(default_factory=dict)  # current figures worth showing, such as the gate
 
 
+def _take_changes(ours: dict[Any, Any], before: Mapping[Any, Any], after: Mapping[Any, Any]) -> None:
+    """Only the entries that a job changed, since the serving thread may have changed others meanwhile."""
+    ours.update({key: value for key, value in after.items() if key not in before or value is not before[key]})
+    for key in before.keys() - after.keys():
+        ours.pop(key, None)
+
+
 class Method(ABC):
     """An adaptation method. Reset builds a new one; a change of plan builds a new one and restores its state."""
 
@@ -49,6 +60,8 @@ class Method(ABC):
         """One field for each keyword argument of `load` and `wrap`, each with a default."""
 
     name: ClassVar[str]
+    needs_calibration: ClassVar[bool] = False  # `--prepare` is an error without `--calibrate`
+    also_trains: ClassVar[tuple[str, ...]] = ()  # name patterns that `--prepare` makes trainable, besides the norms'
 
     def __init_subclass__(cls) -> None:
         cls.name = vars(cls).get("name", cls.__name__)  # never a parent's, or the two would take each other's state
@@ -64,13 +77,27 @@ class Method(ABC):
         return True
 
     @classmethod
-    def checked_needs(cls, info: ModelInfo, options: Any) -> Needs:
+    def check_task(cls, info: ModelInfo, options: Any) -> None:
         if not cls.suits(tasks.of(info), options):
             raise InputError(
                 f"{cls.name}, with these options, has no meaning for {info.name}, whose task is {info.task}. "
                 "Use auto; `edge-tta inspect` lists the others that suit it"
             )
+
+    @classmethod
+    def checked_needs(cls, info: ModelInfo, options: Any) -> Needs:
+        cls.check_task(info, options)
         return cls.needs(info, options)
+
+    @classmethod
+    def modify(cls, module: Any, options: Any) -> Any:
+        """For `--prepare`: a changed copy of the PyTorch module, if the method needs parts that it lacks."""
+        return module
+
+    @classmethod
+    def prepare(cls, calibration: Calibration) -> dict[str, Array]:
+        """For `--prepare`: arrays made from clean frames, for `info.prepared`. Each key starts with `name/`."""
+        return {}
 
     def __init__(self, engine: Engine, options: Any, context: Context) -> None:
         """`engine.plan` may grant less than was asked for: a smaller batch, fewer layers, or a lower level."""
@@ -95,12 +122,32 @@ class Method(ABC):
 
     def answer_any(self, inputs: Batch) -> tuple[Array, Sequence[bool]]:
         """The logits of frames that may lack some inputs, and whether each frame's answer is an adapted one."""
-        self.adapted, before = None, self._differs_from_source()
+        self.adapted, before = None, self.differs_from_source()
         logits = self(inputs) if len(inputs) == len(self.engine.info.inputs) else self.answer_incomplete(inputs)
         adapted = before if self.adapted is None else self.adapted
         return logits, [adapted] * len(logits) if isinstance(adapted, bool) else adapted
 
-    def _differs_from_source(self) -> bool:
+    def learn_on_copy(self, work: Callable[[Any], Any], then: Callable[[Any], None] | None = None) -> bool:
+        """Have `context.learn` run `work` on a copy of this method, which may assign to its attributes as it goes.
+
+        The serving thread takes over what was assigned, all at once, and hands `then` what `work` returned.
+        """
+        twin = copy.copy(self)
+        before = {name: dict(value) if type(value) is dict else value for name, value in vars(self).items()}
+        vars(twin).update({name: dict(value) for name, value in before.items() if type(value) is dict})
+
+        def commit(outcome: Any) -> None:
+            for name, value in vars(twin).items():
+                if type(value) is dict and type(before.get(name)) is dict:
+                    _take_changes(getattr(self, name), before[name], value)
+                elif name not in before or value is not before[name]:
+                    setattr(self, name, value)
+            if then is not None:
+                then(outcome)
+
+        return self.context.learn(lambda: work(twin), commit)
+
+    def differs_from_source(self) -> bool:
         pairs = zip(
             (self.values, *self.statistics), (self.engine.source_values, *self.engine.source_statistics), strict=True
         )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -14,6 +14,7 @@ from edge_tta_runtime.engine import Batch, Engine, Needs, Recording
 from edge_tta_runtime.errors import InputError
 from edge_tta_runtime.info import Array, ModelInfo, Parameter
 
+from .. import tasks
 from .base import Context, Method
 from .batches import Collector, count, take
 from .losses import Prediction
@@ -21,11 +22,24 @@ from .optimisers import Kind, Optimiser
 from .options import option
 
 MIN_BATCH = 8  # fewer frames give statistics too noisy to learn with
+_LEAST_VALUES = MIN_BATCH * 7 * 7  # that a channel of a batch norm should see: eight frames' worth in a ResNet
 
 
 def by_classes(classes: int, published: Mapping[int, float]) -> float:
     """A setting that its paper gives for a few class counts, interpolated on logarithmic axes."""
     return math.exp(np.interp(math.log(classes), np.log(list(published)), np.log(list(published.values()))))
+
+
+def batch_shares(info: ModelInfo, share: float) -> float | Array:
+    """A layer that never normalised anything in training would be ruined by normalising with a batch."""
+    measured = [layer.has_statistics for layer in info.batch_norms]
+    return share if all(measured) else np.float32(share) * np.array(measured, np.float32)
+
+
+def _least_batch(info: ModelInfo) -> int:
+    """Large frames give each channel enough values with fewer of them."""
+    values = [layer.input_size // layer.channels for layer in info.batch_norms if layer.has_statistics]
+    return next((size for size in (2, 4) if size * min(values) >= _LEAST_VALUES), MIN_BATCH) if values else 1
 
 
 def unprepared(info: ModelInfo, method: str, lack: str, flags: str) -> InputError:
@@ -49,7 +63,7 @@ class Batched(Method):
         return Needs(
             "statistics",
             options.batch_size,
-            MIN_BATCH if info.batch_norms else 1,
+            _least_batch(info),
             held_batches=3,  # one being collected, one being learnt from, and one on offer
             bytes_per_frame=2 * 4 * math.prod(info.outputs["logits"]),
         )
@@ -64,30 +78,35 @@ class Batched(Method):
         if plan.level == "frozen":
             return self.predict(inputs)
         answers, start, frames = [], 0, count(inputs)
+        self._flags: list[bool] = []
         while start < frames:
             whole = frames - start >= min(plan.batch, MIN_BATCH)
             stop = start + (plan.batch if whole else self._waiting.room or frames)
             part = take(inputs, slice(start, stop))
             answers.append(self._answer_batch(part) if whole else self._answer_and_collect(part))
             start = stop
+        self.adapted = self._flags
         return answers[0] if len(answers) == 1 else np.concatenate(answers)
 
     def _answer_batch(self, inputs: Batch) -> Array:
         own = {name: frames.copy() for name, frames in inputs.items()}
         answers: list[Array] = []
-        self.context.learn(lambda: answers.append(self.answer(own)))
-        return answers[0] if answers else self.predict(inputs)  # the job was refused, or runs in the background
+        self.learn_on_copy(lambda twin: twin.answer(own), answers.append)
+        if not answers:  # the job was refused, or runs in the background
+            return self._answer_as_served(inputs)
+        self._flags += [True] * count(inputs)
+        return answers[0]
+
+    def _answer_as_served(self, inputs: Batch) -> Array:
+        self._flags += [self.differs_from_source()] * count(inputs)
+        return self.predict(inputs)
 
     def _answer_and_collect(self, inputs: Batch) -> Array:
-        logits = self.predict(inputs)
+        logits = self._answer_as_served(inputs)
         self._waiting.add(inputs)
         if not self._waiting.room:
             batch = self._waiting.frames
-
-            def job() -> None:
-                self._learn(batch)
-
-            if self.context.learn(job):
+            if self.learn_on_copy(lambda twin: twin._learn(batch)):
                 self._waiting.clear()
         return logits
 
@@ -109,7 +128,8 @@ class Batched(Method):
     def forward(self, inputs: Batch, values: Array | None = None, **settings: Any) -> Recording:
         """A pass with batch statistics. `settings` go to `Engine.forward`."""
         values = self.values if values is None else values
-        return self.engine.forward(inputs, values, self.engine.source_statistics, self.options.share, **settings)
+        shares = batch_shares(self.engine.info, self.options.share)
+        return self.engine.forward(inputs, values, self.engine.source_statistics, shares, **settings)
 
     def serve_statistics(self, recording: Recording) -> None:
         """Answer single frames with this pass's statistics from now on."""
@@ -146,6 +166,11 @@ class Descent(Batched):
     paper_optimiser: ClassVar[Kind] = "sgd"
 
     @classmethod
+    def suits(cls, task: tasks.Task, options: Any) -> bool:
+        """Most losses are written for a softmax. A method that goes through `task.prediction` can say more."""
+        return task.softmax
+
+    @classmethod
     def trainable(cls, info: ModelInfo, options: Any) -> tuple[Parameter, ...]:
         return info.affine
 
@@ -155,15 +180,15 @@ class Descent(Batched):
         if not trainable:
             raise InputError(
                 f"{info.name} has no norm layer with affine values for {cls.name} to train. "
-                "Export it with its norm layers intact and a wider --trainable, or use the method frozen"
+                "Export it with a wider --trainable, or use the method frozen"
             )
         needs = replace(super().needs(info, options), level="gradients", trainable=trainable, value_copies=9)
         # Besides the logits: their softmax and its logarithm, a gradient, and temporaries.
         return replace(needs, bytes_per_frame=3 * needs.bytes_per_frame)
 
-    def __init__(self, engine: Engine, options: Any, context: Context) -> None:
-        super().__init__(engine, options, context)
-        self.optimiser = Optimiser(options.optimizer or self.paper_optimiser, options.momentum, self.learnt)
+    @property
+    def optimiser(self) -> Optimiser:
+        return Optimiser(self.options.optimizer or self.paper_optimiser, self.options.momentum, self.learnt)
 
     @abstractmethod
     def adapt(self, inputs: Batch) -> Array: ...
@@ -199,12 +224,22 @@ class Descent(Batched):
         for start in range(0, count(inputs), size):
             recording = self.forward(take(inputs, slice(start, start + size)))
             logits.append(recording.outputs["logits"])
-            upstream = loss(Prediction(logits[-1]))
+            upstream = loss(self.task.prediction(logits[-1]))
             if upstream is not None:
                 parts.append(self.gradient(recording, {"logits": upstream}))
         finite = [part for part in parts if part is not None]
         gradient = np.sum(finite, axis=0) if parts and len(finite) == len(parts) else None
         return replace(recording, outputs={"logits": np.concatenate(logits)}), gradient
+
+    def summed_gradient(self, passes: Sequence[tuple[Recording, Array]]) -> Array | None:
+        """For a loss over several passes, each with the gradient of its logits. None unless all are finite."""
+        total = np.zeros_like(self.values)
+        for recording, slope in passes:
+            gradient = self.gradient(recording, {"logits": slope})
+            if gradient is None:
+                return None
+            total += gradient
+        return total
 
     def descend(self, recording: Recording, **gradients: Array) -> None:
         """Back-propagate gradients of the named outputs, and step unless the result is not finite."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import numbers
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from edge_tta_runtime.engine import Model
@@ -12,9 +13,10 @@ from edge_tta_runtime.errors import InputError
 
 from .. import methods, tasks
 from ..memory.ceiling import Ceiling
-from ..memory.input_cost import InputCost
+from ..memory.ledger import Ledger
 from ..preprocess import frames
 from .camera import Camera
+from .history import History
 from .runtime import Runtime
 from .scheduler import UpdateScheduler
 
@@ -64,12 +66,10 @@ class Adapter(Camera):
         settings = dataclasses.replace(settings or tasks.Settings(), **{key: options.pop(key) for key in keys})
         parsed, task = methods.parse_options(kind, options), tasks.of(model.info, settings)
         ceiling = memory if isinstance(memory, Ceiling) else Ceiling(memory)
-        cost = InputCost(model.info, task.result_bytes * (1 + bool(compare)), bgr, ceiling.whole_process)
+        ledger = Ledger(model.info, ceiling, task.result_bytes * (1 + bool(compare)), bgr, reserve)
         scheduler = UpdateScheduler(adapt_budget, background)
         count = max(1, len(set(cameras)))
-        runtime = Runtime(
-            model, task, kind, parsed, ceiling, threads, reserve or {}, cost, scheduler, background, count
-        )
+        runtime = Runtime(model, task, kind, parsed, ceiling, threads, ledger, scheduler, background, count)
         super().__init__(runtime, None, seed, bgr, bool(compare), crop)
         self.cameras: dict[str, Camera] = {}  # by name, without the adapter itself
         try:
@@ -98,10 +98,26 @@ class Adapter(Camera):
                 self.cameras[name].crop = frames.region(crop)
             return self.cameras[name]
 
+    def report(self) -> dict[str, Any]:
+        """With named cameras, the counts are totals, and `cameras` holds each one's own report."""
+        with self._runtime.turn(even_closed=True):
+            own = super().report()
+            if not self.cameras:
+                return own
+            every = [self, *self.cameras.values()]
+            counts = {key: sum(getattr(each.context, key) for each in every) for key in ("updates", "backward_frames")}
+            reports = {name: camera.report() for name, camera in self.cameras.items()}
+            return {**own, **History.total([each.history for each in every]).report(), **counts, "cameras": reports}
+
+    def backstop(self, sources: int = 1) -> AbstractContextManager[None]:
+        """Within it, an allocation that would pass an explicit ceiling on the whole process raises `MemoryError`."""
+        return self._runtime.backstopped(sources)
+
     def close(self) -> None:
         """Stop learning and give all memory back. In a forked child it does nothing: the adapter is the parent's."""
         if self._runtime.forked:
             return
+        self._runtime.observer.close()
         with self._runtime.turn(even_closed=True):
             if not self._runtime.closed:
                 for camera in (self, *self.cameras.values()):

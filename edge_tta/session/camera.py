@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import logging
 import os
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 from numpy.random import default_rng  # now, so that its libraries are counted before the plan is made
 
 from edge_tta_runtime.engine import Batch, Plan
@@ -93,7 +95,7 @@ class Camera:
         with runtime.turn():
             start = time.perf_counter()
             scheduler.collect()
-            runtime.governor.reserve("input", runtime.input_cost.bytes_for(frame), runtime.frames, not runtime.frames)
+            runtime.governor.reserve("input", runtime.ledger.input_bytes(frame), runtime.frames, not runtime.frames)
             runtime.follow_plan(runtime.governor.review(runtime.frames) or "a larger input arrived")
             method = self.method
             batch, geometries, single = frames.prepare(frame, self.info, self._bgr, self.crop)
@@ -109,6 +111,7 @@ class Camera:
             end = time.perf_counter()
             scheduler.served(end - start - (scheduler.inline_seconds - stalled))
             runtime.frames += len(results)
+            runtime.move_backstop(at_once=runtime.frames <= 2)
             self.history.answered(results, self.task, start, end)
             return answer
 
@@ -125,6 +128,23 @@ class Camera:
         self.history.compared(len(results), sum(map(self.task.differ, results, frozen)))
         return dataclasses.replace(answer, frozen=frozen[0] if single else stacked(frozen, logits))
 
+    def observe(self, frame: Any, *, wait: bool = False) -> None:
+        """Learn from a frame that the host answers itself. It returns at once, unless told to `wait`.
+
+        A frame that has not been looked at yet gives way to a newer one.
+        """
+        self._runtime.check()
+        own = copy.deepcopy(frame)  # the host may fill its buffer again
+
+        def look() -> None:
+            size = sum(np.asarray(part).nbytes for part in (own.values() if isinstance(own, Mapping) else [own]))
+            self.reserve(f"observed frames of {self.name or 'the adapter'}", 3 * size)  # in work, waiting, and new
+            self(own)
+
+        self._runtime.observer.offer(self, look)
+        if wait:
+            self._runtime.observer.wait()
+
     def stream(self, source: Iterable[Any]) -> Iterator[Result]:
         """Answer each frame of any iterable."""
         return map(self, source)
@@ -138,6 +158,7 @@ class Camera:
         with self._runtime.turn():
             self._runtime.governor.reserve(name, size, self._runtime.frames)
             self._runtime.follow_plan(f"the {name} needs more memory")
+            self._runtime.move_backstop(at_once=True)
 
     def reset(self) -> None:
         """Forget all that has been learnt."""
@@ -182,7 +203,7 @@ class Camera:
         self._resting, self._method = self._learnt(), None
 
     def retire(self) -> None:
-        self._last_report = self.report()
+        self._last_report = Camera.report(self)
         self._method, self._resting = None, AdaptedState()
 
     def _learnt(self) -> AdaptedState:

@@ -21,7 +21,7 @@ class History:
     def __init__(self, sample: Callable[[], dict[str, int]], name: str | None = None) -> None:
         self.frames = self.adapted_frames = self.compared_frames = self.changed_frames = 0
         self.found: Counter[str] = Counter()  # by label
-        self._sample, self._prefix = sample, "" if name is None else f"{name}: "
+        self._sample, self._name = sample, name
         self._start = self._end = 0.0
         self._points: list[dict[str, Any]] = []
         self._width = 1  # calls to a point; it doubles whenever the points fill up
@@ -29,7 +29,8 @@ class History:
         self._confidence = 0.0
         self._latencies: Counter[int] = Counter()
         self._events: deque[dict[str, Any]] = deque(maxlen=EVENTS)
-        self._event_counts: Counter[str] = Counter()
+        self.event_counts: Counter[str] = Counter()
+        self.listeners: list[Callable[[dict[str, Any]], None]] = []  # hear each event, in the thread that raises it
 
     @property
     def seconds(self) -> float:
@@ -72,9 +73,39 @@ class History:
 
     def event(self, kind: str, message: str, level: int = logging.INFO) -> None:
         seconds = time.perf_counter() - self._start if self.frames else 0.0
-        self._events.append({"frame": self.frames, "seconds": seconds, "kind": kind, "message": message})
-        self._event_counts[kind] += 1
-        _log.log(level, "%sframe %d: %s", self._prefix, self.frames, message)
+        event = {"frame": self.frames, "seconds": seconds, "kind": kind, "message": message}
+        self._events.append(event if self._name is None else event | {"camera": self._name})
+        self.event_counts[kind] += 1
+        _log.log(level, "%sframe %d: %s", "" if self._name is None else f"{self._name}: ", self.frames, message)
+        for listener in self.listeners:
+            listener(event)
+
+    @classmethod
+    def total(cls, parts: Sequence[History]) -> History:
+        """Several cameras as one. Its points are those of the camera with most frames, counted over all."""
+        longest, used = max(parts, key=lambda part: part.frames), [part for part in parts if part.frames]
+        total = cls(longest._sample)
+        for name in (
+            "frames",
+            "adapted_frames",
+            "compared_frames",
+            "changed_frames",
+            "found",
+            "event_counts",
+            "_latencies",
+        ):
+            setattr(total, name, sum((getattr(part, name) for part in parts), getattr(total, name)))
+        total._start = min((part._start for part in used), default=0.0)
+        total._end = max(part._end for part in parts)
+        share = total.frames / max(1, longest.frames)
+        total._points = [point | {"frames": round(share * point["frames"])} for point in longest._all_points()]
+        total._events.extend(
+            sorted((event for part in parts for event in list(part._events)), key=lambda event: event["seconds"])
+        )
+        return total
+
+    def _all_points(self) -> list[dict[str, Any]]:
+        return [dict(point) for point in self._points] + ([self._point()] if self._calls else [])
 
     def _latency_ms(self, share: float) -> float | None:
         passed = 0
@@ -95,9 +126,9 @@ class History:
             "seconds": self.seconds,
             "frames_per_second": self.frames / self.seconds if self.frames else 0.0,
             "latency_ms": {name: self._latency_ms(share) for name, share in shares.items()},
-            "history": [dict(point) for point in self._points] + ([self._point()] if self._calls else []),
+            "history": self._all_points(),
             "events": [dict(event) for event in list(self._events)],
-            "event_counts": dict(self._event_counts),
+            "event_counts": dict(self.event_counts),
         }
 
 

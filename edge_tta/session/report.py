@@ -58,6 +58,8 @@ def describe(camera: Camera, runtime: Runtime) -> dict[str, Any]:
         "scope": "process" if ceiling.whole_process else "growth",
         "ceiling_bytes": camera.ceiling_bytes,
         "ceiling_is_explicit": ceiling.explicit_bytes is not None,
+        "kernel_limit_bytes": ceiling.kernel_limit_bytes(),
+        "backstop": runtime.backstop is not None,
         "planned_bytes": runtime.planned_bytes,
         "smallest_ceilings": runtime.governor.smallest_ceilings(),
         "updates": context.updates,

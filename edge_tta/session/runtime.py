@@ -6,22 +6,26 @@ import contextlib
 import logging
 import os
 import threading
-from collections.abc import Iterator, Mapping
+import time
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from edge_tta_runtime.engine import Engine, Model, Plan
 from edge_tta_runtime.errors import EdgeTTAError
+from edge_tta_runtime.graph.engine import GraphModel
 
 from ..memory import system
 from ..memory.ceiling import Ceiling
-from ..memory.governor import Governor, same_work
-from ..memory.input_cost import InputCost
+from ..memory.governor import CHECK_SECONDS, Governor, same_work
+from ..memory.ledger import Ledger
 from ..methods import Method
 from ..tasks import Task
+from .observer import Observer
 from .scheduler import UpdateScheduler
 
 if TYPE_CHECKING:
+    from ..memory.backstop import Backstop
     from .camera import Camera
 
 
@@ -34,20 +38,22 @@ class Runtime:
         options: Any,
         ceiling: Ceiling,
         threads: int | None,
-        reserved: Mapping[str, int | str],
-        input_cost: InputCost,
+        ledger: Ledger,
         scheduler: UpdateScheduler,
         background: bool,
         cameras: int,
     ) -> None:
         self.info, self.task, self.method, self.options = model.info, task, method, options
-        self.ceiling, self.input_cost, self.scheduler = ceiling, input_cost, scheduler
+        self.ceiling, self.ledger, self.scheduler = ceiling, ledger, scheduler
         needs = replace(method.checked_needs(model.info, options), background=background, cameras=cameras)
-        self.governor = Governor(model, needs, threads, ceiling, reserved, input_cost)
+        self.governor = Governor(model, needs, threads, ceiling, ledger)
         self.cameras: list[Camera] = []  # those that hold memory under the plan
         self.frames = 0  # of all cameras
         self.planned_bytes = 0  # the most that any plan has asked for since the first frame
+        self.observer = Observer()
         self.closed = False
+        self.backstop: Backstop | None = None
+        self._backstop_due = 0.0
         self._lock = threading.RLock()
         self._process = os.getpid()
         self._engine: Engine | None = None
@@ -61,12 +67,16 @@ class Runtime:
     @contextlib.contextmanager
     def turn(self, even_closed: bool = False) -> Iterator[None]:
         """Calls take turns, from whichever thread and for whichever camera."""
+        self.check(even_closed=True)  # before the lock, which a forked child may have inherited while it was held
+        with self._lock:
+            self.check(even_closed)
+            yield
+
+    def check(self, even_closed: bool = False) -> None:
         if self.forked:
             raise EdgeTTAError("an adapter cannot be used in a forked process. Load it after the fork")
-        with self._lock:
-            if self.closed and not even_closed:
-                raise EdgeTTAError("this adapter is closed. Make another with edge_tta.load or edge_tta.wrap")
-            yield
+        if self.closed and not even_closed:
+            raise EdgeTTAError("this adapter is closed. Make another with edge_tta.load or edge_tta.wrap")
 
     def engine(self) -> Engine:
         """The engine of the plan in force. If it fails to open, no state is lost, and the next call tries again."""
@@ -81,7 +91,31 @@ class Runtime:
                 engine.close()
                 raise
             self._engine = engine
+            self.move_backstop(at_once=True)
         return self._engine
+
+    @contextlib.contextmanager
+    def backstopped(self, sources: int) -> Iterator[None]:
+        """Only a bundle's engine maps no more than it will touch: PyTorch and CUDA reserve far more."""
+        if isinstance(self.governor.model, GraphModel) and self.ceiling.whole_process and self.ceiling.explicit_bytes:
+            from ..memory.backstop import Backstop
+
+            # Two pools of compute threads; a decoder and its helper for each source; the learner, and the sinks'.
+            self.backstop = Backstop(2 * self.governor.threads + 2 * sources + 2)
+            self.move_backstop(at_once=True)
+        try:
+            yield
+        finally:
+            if self.backstop is not None:
+                self.backstop.lift()
+
+    def move_backstop(self, at_once: bool = False) -> None:
+        if self.backstop is not None and (at_once or time.monotonic() >= self._backstop_due):
+            self._backstop_due = time.monotonic() + CHECK_SECONDS
+            stored_bytes = sum(array.nbytes for array in self.governor.model.arrays.values())  # type: ignore[attr-defined]
+            self.backstop.follow(
+                self.ceiling.explicit_bytes or 0, min(stored_bytes, self.governor.plan.parts["weights"])
+            )
 
     def admit(self, camera: Camera) -> None:
         """Plan for one more camera, or raise `CeilingError` and change nothing."""
@@ -102,6 +136,7 @@ class Runtime:
             camera.park()
         self._shut()
         self._followed = new
+        self.move_backstop(at_once=True)
         direction = "up" if self.governor.rank(new) < self.governor.rank(old) else "down"
         if self.frames or direction == "down":
             for index, camera in enumerate(self.cameras):  # each camera's report shows it, and the log shows it once

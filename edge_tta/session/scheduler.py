@@ -42,7 +42,7 @@ class UpdateScheduler:
         self._credit_seconds = 0.0
         self._thread = ThreadPoolExecutor(1, "edge-tta-learner", yield_to_serving) if background else None
         self._pending: _Pending | None = None
-        self._claims: dict[Hashable, tuple[float, float]] = {}  # by owner: the gain refused so far, and when last
+        self._claims: dict[Hashable, tuple[float, float]] = {}  # by owner: gain owed, and when it last asked
 
     def served(self, seconds: float) -> None:
         """Earn time for learning from time spent on predictions."""
@@ -51,14 +51,15 @@ class UpdateScheduler:
             self._credit_seconds = min(self._credit_seconds + earned, _BURST_SECONDS)
 
     def submit(self, owner: Hashable, job: Job, commit: Commit | None = None, gain: float = 1.0) -> bool:
-        """Run `job`, unless another is at work, the budget is spent, or another owner has been refused more gain."""
+        """Run `job`, unless another is at work, the budget is spent, or another owner is owed more gain."""
         now = time.monotonic()
         self._claims = {key: claim for key, claim in self._claims.items() if now - claim[1] < _PATIENCE_SECONDS}
         self._claims[owner] = self._claims.get(owner, (0.0, now))[0] + gain, now
         is_busy = self._pending is not None or (self.budget < 1 and self._credit_seconds <= 0)
         if is_busy or self._claims[owner] < max(self._claims.values()):
             return False
-        del self._claims[owner]
+        # Smooth weighted round robin: a turn costs what everybody has been owed since the last one.
+        self._claims[owner] = self._claims[owner][0] - sum(owed for owed, _ in self._claims.values()), now
         if self._thread is not None:
             self._pending = _Pending(owner, self._thread.submit(self._timed, job), commit)
             return True
@@ -79,6 +80,10 @@ class UpdateScheduler:
     def collect(self) -> None:
         """Commit the job in the background if it has finished, or raise what it raised. Called between frames."""
         if self._pending is not None and self._pending.future.done():
+            self.wait()
+
+    def wait(self) -> None:
+        if self._pending is not None:
             pending, self._pending = self._pending, None
             outcome = pending.future.result()
             if pending.commit is not None:

@@ -63,20 +63,41 @@ def test_growth_counts_pages_that_were_touched_and_its_peak_outlives_them():
     assert ceiling.usage().peak_bytes == pytest.approx(64 * MIB, abs=4 * MIB)
 
 
-@pytest.mark.parametrize(("reported", "expected_mib"), [(True, 100), (False, 984)])
-def test_a_gpus_free_memory_binds_only_where_nvml_reports_it(monkeypatch, reported, expected_mib):
-    import pynvml
-
-    def info(handle):
-        if not reported:
-            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
-        return SimpleNamespace(free=100 * MIB)
-
-    for name in ("nvmlInit", "nvmlShutdown", "nvmlDeviceGetHandleByIndex"):
-        monkeypatch.setattr(pynvml, name, lambda *arguments: None)
-    monkeypatch.setattr(pynvml, "nvmlDeviceGetMemoryInfo", info)
-    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(cuda=SimpleNamespace(memory_reserved=lambda index: 0)))
+@pytest.mark.parametrize(("integrated", "expected_mib"), [(False, 100), (True, 984)])
+def test_the_free_memory_of_the_gpu_that_cuda_numbers_so_binds_unless_it_shares_the_machines(
+    monkeypatch, integrated, expected_mib
+):
+    cuda = SimpleNamespace(
+        memory_reserved=lambda index: 0,
+        mem_get_info=lambda index: ([500 * MIB, 100 * MIB][index], 800 * MIB),
+        get_device_properties=lambda index: SimpleNamespace(is_integrated=integrated),
+    )
+    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(cuda=cuda))
     monkeypatch.setattr(system, "available_bytes", lambda groups: 1000 * MIB)
     ceiling = Ceiling(None)
-    ceiling.count_device("cuda:0")
+    ceiling.count_device("cuda:1")
     assert ceiling.machine_bytes(0) == expected_mib * MIB
+
+
+@pytest.mark.parametrize(
+    ("kind", "files", "expected"),
+    [
+        ("cgroup2", {"a/b/cpu.max": "max 100000", "a/cpu.max": "150000 100000"}, 2),
+        ("cgroup2", {"a/b/cpu.max": "20000 100000"}, 1),
+        ("cgroup2", {"a/b/cpu.max": "max 100000"}, 32),
+        ("cgroup", {"a/b/cpu.cfs_quota_us": "300000", "a/b/cpu.cfs_period_us": "100000"}, 3),
+        ("cgroup", {"a/b/cpu.cfs_quota_us": "-1", "a/b/cpu.cfs_period_us": "100000"}, 32),
+    ],
+)
+def test_threads_respect_a_cgroups_cpu_quota(tmp_path, monkeypatch, kind, files, expected):
+    available(tmp_path, monkeypatch, "0::/a/b" if kind == "cgroup2" else "3:cpu,cpuacct:/a/b", kind)
+    (tmp_path / "groups/a/b").mkdir(parents=True)
+    for name, text in files.items():
+        (tmp_path / "groups" / name).write_text(text + "\n")
+    monkeypatch.setattr("os.sched_getaffinity", lambda process: range(32))
+    assert system.cores() == expected
+
+
+def test_a_cgroups_limit_is_reported_as_the_kernels(tmp_path, monkeypatch):
+    available(tmp_path, monkeypatch, "0::/a/b", "cgroup2", [("a", 400, 350, 10), ("a/b", 256, 100, 0)])
+    assert Ceiling(None, whole_process=True).kernel_limit_bytes() == 256 * MIB

@@ -357,3 +357,31 @@ def test_qmf_fuses_the_modalities_that_are_there(engine):
         assert distance(adapter(batch).logits, votes["image"] + votes["audio"]) < 1e-4
         for name in batch:
             assert distance(adapter({name: batch[name]}).logits, votes[name]) < 1e-4
+
+
+def test_roid(engine):
+    net, rng = subjects.reference("convolutional").train(), np.random.default_rng(0)
+    info, running = subjects.model("convolutional").info, [torch.full((CLASSES,), 1 / CLASSES).double()]
+    optimiser, start = torch.optim.SGD(affine(net), 0.002, 0.9), [each.detach().clone() for each in affine(net)]
+
+    def unit(values):
+        return ((values - values.min()) / (values.max() - values.min())).detach()
+
+    def step(batch):
+        logits = logits_of(net, batch)
+        p = logits.softmax(1)
+        diversity = unit(1 - functional.cosine_similarity(p, running[-1][None]))
+        kept = diversity >= diversity.mean()
+        weights = (3 * diversity * unit(-entropy(logits))).exp()[kept]
+        running.append(0.9 * running[-1] + 0.1 * p.mean(0).detach())
+        capped = p[kept].clamp(max=0.99)
+        ratio = -(capped * (capped / (1 - capped) + 1e-5).log()).sum(1)
+        other = logits_of(net, augmented({"image": batch["image"][kept.numpy()]}, info, rng))
+        both = -(p[kept] * other.log_softmax(1) + other.softmax(1) * logits[kept].log_softmax(1)).sum(1) / 2
+        descend(optimiser, (weights * (ratio + both)).sum() / BATCH)
+        for now, then in zip(affine(net), start, strict=True):
+            now.data = 0.99 * now.data + 0.01 * then
+        smoothing = max(1 / BATCH, 1 / CLASSES) / p.mean(0).max()
+        return logits * CLASSES * (p.mean(0) + smoothing) / (1 + smoothing * CLASSES)
+
+    track("convolutional", engine, "roid", net, step, lr=0.002)

@@ -8,7 +8,7 @@ import torch
 
 import edge_tta
 import subjects
-from edge_tta import InputError, methods
+from edge_tta import InputError, methods, tasks
 from edge_tta.methods import Context, preparation
 from edge_tta.methods.augment import augmented
 from edge_tta.methods.batches import take
@@ -28,6 +28,7 @@ CASES = {
     "surgeon-transformer": ("transformer", "surgeon", {}),
     "sar": ("convolutional", "sar", {}),
     "rotta": ("convolutional", "rotta", {"teacher_rate": 0.1}),
+    "roid": ("convolutional", "roid", {}),
     "cafa": ("convolutional", "cafa", {}),
     "swr-nsp": ("convolutional", "swr-nsp", {}),
     "dpal": ("transformer", "dpal", {"predictor": True}),
@@ -35,7 +36,7 @@ CASES = {
 }
 
 
-def started(name, method, options, plan=None, learn=lambda job: job() or True):
+def started(name, method, options, plan=None, learn=lambda job, commit: commit(job()) or True):
     model, kind = subjects.model(name), methods.find(method)
     options = methods.parse_options(kind, {"batch_size": 8, **options})
     needs = kind.needs(model.info, options)
@@ -128,7 +129,7 @@ def test_single_frames_are_answered_at_once_and_learnt_from_as_a_batch():
 
 def test_while_learning_is_refused_frames_are_answered_and_the_newest_wait():
     open_, batch = [], frames("convolutional", 20)
-    running = started("convolutional", "tent", {}, learn=lambda job: bool(open_) and (job() or True))
+    running = started("convolutional", "tent", {}, learn=lambda job, commit: bool(open_) and not commit(job()))
     assert distance(running(batch), running.predict(batch)) < 1e-5
     for index in range(19):
         running(take(batch, slice(index, index + 1)))
@@ -140,13 +141,15 @@ def test_while_learning_is_refused_frames_are_answered_and_the_newest_wait():
     assert distance(running.statistics, newest.statistics) < 1e-5
 
 
-def test_a_job_that_runs_later_has_its_own_frames():
+def test_a_job_that_runs_later_has_its_own_frames_and_changes_nothing_until_it_is_committed():
     jobs, batch = [], frames("convolutional", 8)
-    later, now = started("convolutional", "tent", {}, learn=lambda job: not jobs.append(job)), started(*CASES["tent"])
+    later, now = started(*CASES["tent"], learn=lambda *job: not jobs.extend(job)), started(*CASES["tent"])
     now(batch)
     later(batch)
     batch["image"][:] = 0
-    jobs[0]()
+    outcome = jobs[0]()
+    assert later.values is later.engine.source_values and not later.learnt
+    jobs[1](outcome)
     assert np.array_equal(later.values, now.values)
 
 
@@ -237,6 +240,7 @@ def test_preparation_refuses_labels_that_will_not_do(prepare, labels, message):
 
 def test_cafa_copes_with_absent_classes_and_one_image_for_each():
     model = TorchModel(subjects.source("convolutional"), (subjects.IMAGE,))
+    model.info = tasks.assign(model.info, None)
     prepared = preparation.compute(model, ["cafa"], frames("convolutional", 3), np.array([0, 1, 3]), always=())
     model.info = replace(model.info, prepared=prepared)
     with edge_tta.Adapter(model, "cafa") as adapter:

@@ -40,7 +40,7 @@ def test_what_is_not_a_method_is_refused(method, message):
 
 
 def test_a_method_in_the_working_folder_is_found(tmp_path, monkeypatch):
-    (tmp_path / "beside.py").write_text("from edge_tta.methods.tent import Tent\nclass Mine(Tent): pass\n")
+    (tmp_path / "beside.py").write_text("from edge_tta.methods.published.tent import Tent\nclass Mine(Tent): pass\n")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [entry for entry in sys.path if entry])
     assert issubclass(methods.find("beside:Mine"), Tent)

@@ -31,7 +31,7 @@ def test_tent_entropy_and_its_gradient():
 )
 def test_eata_filters_weights_and_running_prediction(before, chosen, loss, after):
     prediction, limit = Prediction(np.array([[4.0, 0, 0], [0, 5, 0], [1, 0, 0]])), entropy_limit(3)
-    selected, running = eata.select(prediction, limit, before, 0.4)
+    selected, running = eata.select(prediction, 0.4, before, 0.4)
     assert selected.tolist() == chosen
     assert prediction.certainty_weights(selected, limit) @ prediction.entropy == near(loss)
     assert running == near(after)

@@ -83,7 +83,7 @@ def test_answers_after_a_step_down_to_frozen_and_back_are_the_adapted_ones(tiny_
         adapted = adapter.method.predict(probe)
         adapter.reserve("other", 64 * MIB - adapter.report()["smallest_ceilings"]["frozen"])
         adapter.reserve("other", 0)
-        adapter.context.learn = lambda job: False
+        adapter.context.learn = lambda *job, **how: False
         logits(adapter, np.zeros_like(FRAMES[:2]))
         assert [kind for kind in adapter.report()["event_counts"] if "step" in kind] == ["step_down", "step_up"]
         assert np.abs(adapted - source).max() > 0.01

@@ -1,5 +1,6 @@
 import json
 import threading
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -249,7 +250,72 @@ def test_no_budget_means_no_learning():
 
 @pytest.mark.parametrize(("size", "expected"), [("100MiB", 4), ("512MiB", 8), ("4GiB", 32)])
 def test_a_small_ceiling_is_not_spent_on_threads(monkeypatch, size, expected):
-    monkeypatch.setattr("os.sched_getaffinity", lambda process: range(32))
+    monkeypatch.setattr(system, "cores", lambda: 32)
     monkeypatch.setattr(system, "available_bytes", lambda groups: 8 << 30)
     assert make(size).threads == expected
     assert make(size, threads=16).threads == 16
+
+
+@pytest.mark.parametrize("failure", [MemoryError, KeyboardInterrupt])
+def test_a_change_of_plan_that_fails_loses_nothing(tmp_path, monkeypatch, failure):
+    def refuse(*arguments):
+        raise failure
+
+    adapter = make()
+    feed(adapter, 3)
+    with monkeypatch.context() as patch, pytest.raises(failure):
+        patch.setattr(toy.Model, "open", refuse)
+        adapter.reserve("decoder", "80MiB")
+        try:
+            feed(adapter)
+        finally:
+            adapter.save_state(tmp_path / "state")
+    assert state.load(tmp_path / "state", toy.INFO, "counting").arrays["values"].tolist() == [4] * 8
+    feed(adapter)
+    assert adapter.method.values.tolist() == [5] * 4
+
+
+def test_a_job_in_flight_cannot_undo_a_reset():
+    release = threading.Event()
+
+    class Committing(Counting):
+        def __call__(self, inputs):
+            self.learn_on_copy(lambda twin: (release.wait(20), twin.step()))
+            return self.predict(inputs)
+
+    adapter = make(method=Committing, background=True)
+    feed(adapter)
+    release.set()
+    adapter.reset()
+    release.clear()
+    assert not feed(adapter).adapted and adapter.method.values.tolist() == [1] * 8
+    release.set()
+    adapter.close()
+
+
+def test_a_method_that_would_rather_keep_early_layers_keeps_them():
+    class Early(Counting):
+        @classmethod
+        def needs(cls, info, options):
+            return replace(super().needs(info, options), prefers="early")
+
+    adapter = make(method=Early, reserve={"decoder": "80MiB"})
+    feed(adapter)
+    assert [parameter.layer for parameter in adapter.plan.trainable] == ["first", "second"]
+
+
+def test_compare_adds_the_frozen_answer_and_counts_those_that_changed():
+    class Falling(Counting):
+        def step(self):
+            self.values = self.values - 0.5
+
+    adapter = make(method=Falling, compare=True)
+    results = [adapter(FRAME) for _ in range(3)]  # the second logit falls from 8 to 4 to 0, under the third's 1
+    assert [(each.adapted, each.label, each.frozen.label) for each in results] == [
+        (False, "b", "b"),
+        (True, "b", "b"),
+        (True, "c", "b"),
+    ]
+    report = adapter.report()
+    assert (report["adapted_frames"], report["compared_frames"], report["changed_frames"]) == (2, 3, 1)
+    assert report["found"] == {"b": 2, "c": 1}

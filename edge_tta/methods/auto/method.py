@@ -61,6 +61,12 @@ class Auto(Method):
             prepared="auto/",
         )
 
+    @classmethod
+    def prepare(cls, calibration: Any) -> dict[str, Array]:
+        from .evidence import prepare
+
+        return prepare(calibration)
+
     def __init__(self, engine: Engine, options: Any, context: Context) -> None:
         super().__init__(engine, options, context)
         spread = np.tile(SPREAD, len(engine.info.inputs))

@@ -68,6 +68,7 @@ def _form(info: ModelInfo, options: Any) -> str:
 
 class Cafa(Descent):
     name = "cafa"
+    needs_calibration = True
     paper_optimiser = "adam"
 
     @dataclass(frozen=True)
@@ -83,8 +84,13 @@ class Cafa(Descent):
             outputs=("logits", "features"),
             prepared=f"cafa/{form}/",
             bytes_per_frame=needs.bytes_per_frame + 4 * copies * info.outputs["features"][0],
-            extra_bytes=4 * MIB,  # the matrix library's buffers
+            job_bytes=4 * MIB,  # the matrix library's buffers
         )
+
+    @classmethod
+    def prepare(cls, calibration: Calibration) -> dict[str, Array]:
+        labels = calibration.class_ids(cls.name)
+        return gaussians(calibration.features(calibration.chunks()), labels, calibration.model.info.classes)
 
     def __init__(self, engine: Engine, options: Any, context: Context) -> None:
         super().__init__(engine, options, context)
@@ -133,8 +139,3 @@ def gaussians(features: Array, labels: Array, classes: int) -> dict[str, Array]:
     if 4 * len(present) * whitening.size <= _CLASS_COVARIANCE_BYTES:
         arrays |= {"class/means": means, "class/whitening": np.stack([_whitening(group, usual) for group in groups])}
     return {"cafa/rows": rows, **{f"cafa/{key}": np.ascontiguousarray(arrays[key], np.float32) for key in arrays}}
-
-
-def prepare(calibration: Calibration) -> dict[str, Array]:
-    labels = calibration.class_ids("cafa")
-    return gaussians(calibration.features(calibration.chunks()), labels, calibration.model.info.classes)

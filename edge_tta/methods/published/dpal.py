@@ -19,8 +19,6 @@ from ..batched import unprepared
 from ..optimisers import Optimiser
 from .sar import Sar, ascent
 
-TRAINABLE = ("*.shift_token", "*.lift_*")
-
 
 def dissimilarity(shifts: Array) -> tuple[float, Array]:
     """Minus the mean cosine between frames' predicted shifts, shaped (frames, blocks, width), and its gradient."""
@@ -44,10 +42,17 @@ def first_tokens(info: ModelInfo) -> dict[str, Array]:
 
 class Dpal(Sar):
     name = "dpal"
+    also_trains = ("*.shift_token", "*.lift_*")
 
     @dataclass(frozen=True)
     class Options(Sar.Options):
         predictor: bool = False  # train the paper's predictor, where the authors' code trains only its last bias
+
+    @classmethod
+    def modify(cls, module: Any, options: Any) -> Any:
+        from .lifting import lifted
+
+        return lifted(module, options.predictor)
 
     @classmethod
     def trainable(cls, info: ModelInfo, options: Any) -> tuple[Parameter, ...]:

@@ -11,10 +11,11 @@ import numpy as np
 from edge_tta_runtime.engine import Batch, Engine, Needs, Recording
 from edge_tta_runtime.info import Array, ModelInfo, spans
 
+from ... import tasks
 from ..base import Context
-from ..batched import MIN_BATCH, Descent, by_classes, unprepared
+from ..batched import MIN_BATCH, Descent, batch_shares, by_classes, unprepared
 from ..batches import Collector, count, take
-from ..losses import Prediction, entropy_limit, mean_over
+from ..losses import Prediction, mean_over, reliable
 from ..options import option
 
 if TYPE_CHECKING:
@@ -26,9 +27,9 @@ _SIMILARITY = {2: 0.9, 10: 0.4, 100: 0.1, 1000: 0.05}
 _FISHER_WEIGHT = {100: 1.0, 1000: 2000.0}
 
 
-def select(prediction: Prediction, limit: float, running: Array | None, similarity: float) -> tuple[Array, Array]:
+def select(prediction: Prediction, margin: float, running: Array | None, similarity: float) -> tuple[Array, Array]:
     """The samples that pass both filters, and the running prediction once it has taken them in."""
-    selected = prediction.entropy < limit
+    selected = reliable(prediction, margin)
     if running is not None:
         selected &= prediction.cosine(running) < similarity
     mean = prediction.mean(mean_over(selected))
@@ -37,6 +38,7 @@ def select(prediction: Prediction, limit: float, running: Array | None, similari
 
 class Eata(Descent):
     name = "eata"
+    needs_calibration = True
 
     @dataclass(frozen=True)
     class Options(Descent.Options):
@@ -46,6 +48,10 @@ class Eata(Descent):
         backward: Literal["all", "selected"] = (
             "all"  # "selected" gathers the frames that pass into batches of their own
         )
+
+    @classmethod
+    def suits(cls, task: tasks.Task, options: Any) -> bool:
+        return task.has_entropy
 
     @classmethod
     def needs(cls, info: ModelInfo, options: Any) -> Needs:
@@ -60,7 +66,6 @@ class Eata(Descent):
     def __init__(self, engine: Engine, options: Any, context: Context) -> None:
         super().__init__(engine, options, context)
         classes, prepared = engine.info.classes, engine.info.prepared
-        self._limit = entropy_limit(classes, options.margin)
         self._similarity = by_classes(classes, _SIMILARITY) if options.similarity is None else options.similarity
         weight = by_classes(classes, _FISHER_WEIGHT) if options.fisher_weight is None else options.fisher_weight
         self._stiffness = np.zeros_like(engine.source_values)
@@ -75,7 +80,7 @@ class Eata(Descent):
         else:
             recording, gradient = self.in_pieces(inputs, lambda each: self._loss(each, self._select(each)[0]))
         logits = recording.outputs["logits"]
-        selected, running = self._select(Prediction(logits))
+        selected, running = self._select(self.task.prediction(logits))
         self.context.gauges["selected"] = float(selected.mean())
         if not selected.any() or not np.isfinite(running).all():
             return logits
@@ -92,19 +97,20 @@ class Eata(Descent):
         self._selected.add(take(frames, slice(room)))
         if self._selected.room:
             return
-        served, batch = self.statistics, self._selected.frames
-        recording, gradient = self.in_pieces(batch, lambda each: self._loss(each, each.entropy < self._limit))
+        served, batch, margin = self.statistics, self._selected.frames, self.options.margin
+        recording, gradient = self.in_pieces(batch, lambda each: self._loss(each, reliable(each, margin)))
         self._selected.clear()
         self._selected.add(take(frames, slice(room, None)))
-        self._step_on(recording, gradient, Prediction(recording.outputs["logits"]).entropy < self._limit)
+        self._step_on(recording, gradient, reliable(self.task.prediction(recording.outputs["logits"]), margin))
         self.statistics = served  # those of the whole stream, not of its easier part
 
     def _select(self, prediction: Prediction) -> tuple[Array, Array]:
-        return select(prediction, self._limit, self.learnt.get("running_prediction"), self._similarity)
+        return select(prediction, self.options.margin, self.learnt.get("running_prediction"), self._similarity)
 
     def _loss(self, prediction: Prediction, selected: Array) -> Array | None:
         """A sum over the selected samples, which `_step_on` turns into their mean."""
-        weights = prediction.certainty_weights(selected, self._limit) * int(selected.sum())
+        limit = self.options.margin * prediction.most_entropy
+        weights = prediction.certainty_weights(selected, limit) * int(selected.sum())
         return prediction.entropy_gradient(weights) if selected.any() else None
 
     def _step_on(self, recording: Recording, gradient: Array | None, selected: Array) -> bool:
@@ -126,19 +132,24 @@ class Eata(Descent):
         super().restore(state)
         self._selected.restore(state, self.engine.info)
 
-
-def prepare(calibration: Calibration) -> dict[str, Array]:
-    """The mean squared gradient of a batch's cross-entropy against its own answers, for each affine parameter."""
-    affine, frames = calibration.model.info.affine, min(count(calibration.frames), _FISHER_FRAMES)
-    if not affine:
-        return {}
-    with calibration.engine(Needs("gradients", min(_FISHER_BATCH, frames), MIN_BATCH, affine)) as engine:
-        size, total = engine.plan.batch, np.zeros(len(engine.source_values))
-        order = np.random.default_rng(0).permutation(count(calibration.frames))  # a folder comes sorted by class
-        for batch in order[: frames // size * size].reshape(-1, size):
-            recording = engine.forward(take(calibration.frames, batch), engine.source_values, engine.source_statistics)
-            logits = recording.outputs["logits"]
-            total += engine.backward(recording, {"logits": Prediction(logits).label_gradient(logits.argmax(1))}) ** 2
-    # A batch's squared gradient falls in proportion to its size, and the published weight belongs to a batch of 64.
-    fisher = (total / (frames // size) * size / _FISHER_BATCH).astype(np.float32)
-    return {f"eata/{name}": fisher[span] for name, span in spans(affine).items()}
+    @classmethod
+    def prepare(cls, calibration: Calibration) -> dict[str, Array]:
+        """The mean squared gradient of a batch's cross-entropy against its own answers, by affine parameter."""
+        affine, frames = calibration.model.info.affine, min(count(calibration.frames), _FISHER_FRAMES)
+        if not affine or not tasks.of(calibration.model.info).softmax:
+            return {}
+        with calibration.engine(Needs("gradients", min(_FISHER_BATCH, frames), MIN_BATCH, affine)) as engine:
+            size, total = engine.plan.batch, np.zeros(len(engine.source_values))
+            order = np.random.default_rng(0).permutation(count(calibration.frames))  # a folder comes sorted by class
+            shares = batch_shares(engine.info, 1.0)
+            for batch in order[: frames // size * size].reshape(-1, size):
+                recording = engine.forward(
+                    take(calibration.frames, batch), engine.source_values, engine.source_statistics, shares
+                )
+                logits = recording.outputs["logits"]
+                total += (
+                    engine.backward(recording, {"logits": Prediction(logits).label_gradient(logits.argmax(1))}) ** 2
+                )
+        # A batch's squared gradient falls in proportion to its size, and the published weight is for a batch of 64.
+        fisher = (total / (frames // size) * size / _FISHER_BATCH).astype(np.float32)
+        return {f"eata/{name}": fisher[span] for name, span in spans(affine).items()}

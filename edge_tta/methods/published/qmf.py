@@ -16,6 +16,7 @@ from edge_tta_runtime.engine import Batch, Needs
 from edge_tta_runtime.errors import InputError
 from edge_tta_runtime.info import Array, ModelInfo
 
+from ...tasks import Task
 from ..base import Method
 from ..batches import completed
 
@@ -46,6 +47,10 @@ class Qmf(Method):
         clamp: bool = False  # keeps a negative weight from reversing a modality's vote
 
     @classmethod
+    def suits(cls, task: Task, options: Any) -> bool:
+        return task.softmax
+
+    @classmethod
     def needs(cls, info: ModelInfo, options: Any) -> Needs:
         heads = tuple(f"{spec.name}_logits" for spec in info.inputs)
         if len(heads) < 2:
@@ -58,6 +63,7 @@ class Qmf(Method):
         return Needs("frozen", outputs=("logits", *heads))
 
     def __call__(self, inputs: Batch) -> Array:
+        self.adapted = True
         outputs = self.engine.predict(completed(inputs, self.engine.info), self.values, self.statistics)
         # With one modality left there is nothing to outvote it, so its weight must not turn negative.
         return fuse((outputs[f"{name}_logits"] for name in inputs), self.options.clamp or len(inputs) == 1)

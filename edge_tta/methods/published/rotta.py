@@ -14,7 +14,7 @@ from edge_tta_runtime.info import Array, ModelInfo
 
 from .. import augment
 from ..base import Context
-from ..batched import Descent
+from ..batched import Descent, batch_shares
 from ..batches import count, stored, take
 from ..losses import Prediction
 from ..options import option
@@ -98,7 +98,7 @@ class Rotta(Descent):
             held_batches=4,
             value_copies=needs.value_copies + 3,
             bytes_per_frame=needs.bytes_per_frame * 3 // 2,
-            extra_bytes=augment.working_bytes(info),
+            job_bytes=augment.working_bytes(info),
         )
 
     def __init__(self, engine: Engine, options: Any, context: Context) -> None:
@@ -129,14 +129,10 @@ class Rotta(Descent):
 
     def _request_update(self) -> None:
         frames, weights = {name: held.copy() for name, held in self.bank.frames.items()}, 1 - self.bank.staleness()
-
-        def job() -> None:
-            self.adapt(frames, weights)
-
-        self.context.learn(job)
+        self.learn_on_copy(lambda twin: twin.adapt(frames, weights))
 
     def adapt(self, frames: Batch, timeliness: Array | float = 1.0) -> Array:
-        engine, share = self.engine, self.options.share * self._pace
+        engine, share = self.engine, batch_shares(self.engine.info, self.options.share * self._pace)
         teacher = engine.forward(frames, self.values, self.statistics, share, record=False)
         if engine.plan.level == "gradients":
             moved = self.learnt.get("values.student", np.zeros_like(self.values))

@@ -12,7 +12,7 @@ from edge_tta_runtime.engine import Batch, Needs, Recording
 from edge_tta_runtime.info import Array, ModelInfo, Parameter
 
 from ..batched import Descent
-from ..losses import TINY, Prediction, entropy_limit, mean_over
+from ..losses import TINY, Prediction, mean_over, reliable
 from ..options import option
 
 
@@ -47,38 +47,35 @@ class Sar(Descent):
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {**super().shapes(), "running_loss": ()}
 
-    def reliable(self, prediction: Prediction) -> Array:
-        return prediction.entropy < entropy_limit(self.engine.info.classes, self.options.margin)
-
     def screen(self, logits: Array) -> tuple[Array, Array]:
         """The reliable samples, and the gradient of their mean entropy."""
         prediction = Prediction(logits)
-        reliable = self.reliable(prediction)
-        self.context.gauges["selected"] = float(reliable.mean())
-        return reliable, prediction.entropy_gradient(mean_over(reliable))
+        passed = reliable(prediction, self.options.margin)
+        self.context.gauges["selected"] = float(passed.mean())
+        return passed, prediction.entropy_gradient(mean_over(passed))
 
     def adapt(self, inputs: Batch) -> Array:
         first = self.forward(inputs)
         logits = first.outputs["logits"]
-        reliable, slope = self.screen(logits)
-        if not reliable.any():
+        passed, slope = self.screen(logits)
+        if not passed.any():
             return logits
         gradient = self.gradient(first, {"logits": slope})
         if gradient is not None:
             second = self.forward(inputs, self.values + ascent(gradient, self.options.rho))
-            if found := self.sharp_gradient(second, reliable):
+            if found := self.sharp_gradient(second, passed):
                 self.step(first, found[0])
                 self.watch(found[1])
         return logits
 
-    def sharp_gradient(self, second: Recording, reliable: Array) -> tuple[Array, float] | None:
+    def sharp_gradient(self, second: Recording, passed: Array) -> tuple[Array, float] | None:
         """The gradient and the loss of the samples that are still reliable under the offset values."""
         prediction = Prediction(second.outputs["logits"])
-        reliable = reliable & self.reliable(prediction)
-        if not reliable.any():
+        passed = passed & reliable(prediction, self.options.margin)
+        if not passed.any():
             return None
-        gradient = self.gradient(second, {"logits": prediction.entropy_gradient(mean_over(reliable))})
-        return None if gradient is None else (gradient, float(prediction.entropy[reliable].mean()))
+        gradient = self.gradient(second, {"logits": prediction.entropy_gradient(mean_over(passed))})
+        return None if gradient is None else (gradient, float(prediction.entropy[passed].mean()))
 
     def watch(self, loss: float) -> None:
         """Go back to the source values when the running loss is so low that the model must have collapsed."""

@@ -10,11 +10,12 @@ import numpy as np
 from edge_tta_runtime.engine import Batch, Engine, Needs, Storage
 from edge_tta_runtime.info import Array, ModelInfo, Parameter, spans
 
+from ...tasks import Task
 from .. import augment
 from ..base import Context
 from ..batched import Descent, by_classes, unprepared
 from ..batches import count, take
-from ..losses import Prediction, entropy_limit
+from ..losses import Prediction, mean_over, reliable
 from ..options import option
 
 _RATES = {"norm": {10: 1e-3, 100: 3e-4, 1000: 2e-4}, "all": {10: 2.2e-5, 100: 1e-5, 1000: 5e-6}}
@@ -59,6 +60,10 @@ class Surgeon(Descent):
         margin: float = option(0.4, at_least=0, at_most=1)
 
     @classmethod
+    def suits(cls, task: Task, options: Any) -> bool:
+        return task.has_entropy and (task.softmax or not options.consistency)
+
+    @classmethod
     def trainable(cls, info: ModelInfo, options: Any) -> tuple[Parameter, ...]:
         if options.layers == "norm":
             return info.affine
@@ -73,7 +78,7 @@ class Surgeon(Descent):
         if not options.consistency:
             return needs
         return replace(
-            needs, recordings=2, bytes_per_frame=2 * needs.bytes_per_frame, extra_bytes=augment.working_bytes(info)
+            needs, recordings=2, bytes_per_frame=2 * needs.bytes_per_frame, job_bytes=augment.working_bytes(info)
         )
 
     def __init__(self, engine: Engine, options: Any, context: Context) -> None:
@@ -96,7 +101,8 @@ class Surgeon(Descent):
         frames = count(inputs)
         chosen = self.context.rng.choice(frames, min(frames, 10, max(2, round(frames * _PROBE_SHARE))), replace=False)
         recording = self.forward(take(inputs, chosen), keep={layer.name: 1.0 for layer in self._layers})
-        gradient = self.gradient(recording, {"logits": Prediction(recording.outputs["logits"]).entropy_gradient()})
+        prediction = self.task.prediction(recording.outputs["logits"])
+        gradient = self.gradient(recording, {"logits": prediction.entropy_gradient(mean_over(prediction.counted))})
         if gradient is None:
             return None
         sizes = np.zeros(len(self.engine.info.layers))  # laid out by all layers, so that it outlives a change of plan
@@ -122,24 +128,20 @@ class Surgeon(Descent):
         keep = self.context.keep = self._keep(gradient_rms)
         recording = self.forward(inputs, keep=keep)
         logits = recording.outputs["logits"]
-        prediction, weights, info = Prediction(logits), None, self.engine.info
+        prediction, info, margin = self.task.prediction(logits), self.engine.info, self.options.margin
+        weights = mean_over(prediction.counted)
         if self.options.selection:
-            limit = entropy_limit(info.classes, self.options.margin)
-            weights = prediction.certainty_weights(prediction.entropy < limit, limit)
-            if not weights.any():
-                return logits
+            weights = prediction.certainty_weights(reliable(prediction, margin), margin * prediction.most_entropy)
+        if not weights.any():
+            return logits
         slope, passes = prediction.entropy_gradient(weights), []
         if self.options.consistency:
             second = self.forward(augment.augmented(inputs, info, self.context.rng), keep=keep, slot=1)
             other, weight = Prediction(second.outputs["logits"]), 0.01 * info.classes / prediction.entropy.size
             slope += prediction.through_softmax(-other.log_p, weight)
             passes.append((second, other.cross_entropy_gradient(prediction.p, weight)))
-        total = np.zeros_like(self.values)
-        for each, given in [*passes, (recording, slope)]:
-            gradient = self.gradient(each, {"logits": given})
-            if gradient is None:
-                return logits
-            total += gradient
-        self.learnt.update(gradient_rms=gradient_rms, probe_age=np.array(age + 1))
-        self.step(recording, total)
+        gradient = self.summed_gradient([*passes, (recording, slope)])
+        if gradient is not None:
+            self.learnt.update(gradient_rms=gradient_rms, probe_age=np.array(age + 1))
+            self.step(recording, gradient)
         return logits

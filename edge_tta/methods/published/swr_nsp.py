@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -20,6 +20,9 @@ from ..base import Context
 from ..batched import Descent, unprepared
 from ..losses import TINY, Prediction
 from ..options import option
+
+if TYPE_CHECKING:
+    from ..calibration import Calibration
 
 TEMPERATURE = 0.1
 GREY_CHANCE = 0.2
@@ -50,6 +53,8 @@ def _information_gradient(prediction: Prediction, certainty: float, balance: flo
 
 class SwrNsp(Descent):
     name = "swr-nsp"
+    needs_calibration = True
+    also_trains = ("*",)
     paper_optimiser = "adam"
 
     @dataclass(frozen=True)
@@ -79,8 +84,14 @@ class SwrNsp(Descent):
             value_copies=needs.value_copies + 3,
             held_batches=needs.held_batches + 1,
             bytes_per_frame=2 * needs.bytes_per_frame + 32 * widths,
-            extra_bytes=augment.working_bytes(info) + 4 * MIB,
+            job_bytes=augment.working_bytes(info) + 4 * MIB,
         )
+
+    @classmethod
+    def prepare(cls, calibration: Calibration) -> dict[str, Array]:
+        from .swr_nsp_source import prepare
+
+        return prepare(calibration)
 
     def __init__(self, engine: Engine, options: Any, context: Context) -> None:
         super().__init__(engine, options, context)

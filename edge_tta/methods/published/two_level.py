@@ -66,6 +66,7 @@ def encoder_loss(encoded: Array, limit: float) -> tuple[float, Array]:
 
 class TwoLevel(Descent):
     name = "2ltta"
+    also_trains = TRAINABLE
     paper_optimiser = "adam"
 
     @dataclass(frozen=True)

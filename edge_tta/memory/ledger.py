@@ -1,0 +1,80 @@
+"""Every byte under the ceiling that no plan can change, by use. The planner prices the rest: the engine and the method.
+
+Sources, sinks and hosts state their own sizes and enter them here, through `reserve`.
+"""
+
+from __future__ import annotations
+
+import numbers
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from edge_tta_runtime.errors import InputError
+from edge_tta_runtime.info import ModelInfo
+from edge_tta_runtime.sizes import MIB, parse_size
+
+from ..preprocess import frames
+from .ceiling import Ceiling
+
+MARGIN_BYTES = 4 * MIB  # kept free between a plan and its ceiling
+FFMPEG_BYTES = 19 * MIB  # its libraries, which stay loaded after a video, or a frame that needs resizing
+_LEEWAY_BYTES = 2 * MIB  # of the margin, what start-up may use; the rest is for leftovers, reports and state files
+_USUAL_RESIZE_BYTES = 2 * MIB
+# What a usual install holds before the first plan.
+_USUAL_PROCESS_BYTES = 37 * MIB
+_USUAL_GROWTH_BYTES = 10 * MIB
+
+
+def size_in_bytes(size: int | str) -> int:
+    if isinstance(size, str):
+        return parse_size(size)
+    if isinstance(size, bool) or not isinstance(size, numbers.Integral) or not 0 <= size <= 2**62:
+        raise InputError(f"a reservation in bytes must be a whole number from 0 to {2**62}, not {size!r}")
+    return int(size)
+
+
+def baseline_bytes(ceiling: Ceiling) -> int:
+    """What is spent before an engine opens. It differs by a few pages between runs; this figure does not."""
+    process_bytes = _USUAL_PROCESS_BYTES + FFMPEG_BYTES * ("av" in sys.modules)
+    usual_bytes = process_bytes if ceiling.whole_process else _USUAL_GROWTH_BYTES
+    measured_bytes = ceiling.usage().resident_bytes - _LEEWAY_BYTES
+    if measured_bytes <= usual_bytes:
+        return usual_bytes
+    step = max(4 * MIB, 1 << (measured_bytes // 32).bit_length() - 1)
+    return -(-measured_bytes // step) * step
+
+
+class Ledger:
+    """`result_bytes` is what the task holds for each frame's result."""
+
+    def __init__(
+        self,
+        info: ModelInfo,
+        ceiling: Ceiling,
+        result_bytes: int,
+        bgr: bool = False,
+        reserved: Mapping[str, int | str] | None = None,
+    ) -> None:
+        self._info, self._bgr, self._result_bytes = info, bgr, result_bytes
+        self.baseline_bytes = baseline_bytes(ceiling)
+        self._resizer_bytes = 0 if ceiling.whole_process and "av" in sys.modules else FFMPEG_BYTES
+        self._loaded_bytes = 0
+        # Before the first frame: what frames of the model's own size would take, and what a camera's would.
+        self.least_input_bytes = result_bytes // MIB * MIB
+        resizes = not ceiling.whole_process and any(spec.kind == "image" for spec in info.inputs)
+        self.entries = {name: size_in_bytes(size) for name, size in (reserved or {}).items()}
+        self.entries["input"] = self.least_input_bytes + resizes * (FFMPEG_BYTES + _USUAL_RESIZE_BYTES + MIB)
+
+    def fixed(self, changes: Mapping[str, int] | None = None) -> dict[str, int]:
+        """All the entries, as they would stand after `changes`."""
+        entries = {**self.entries, **(changes or {})}
+        return entries | {"libraries": self.baseline_bytes + entries.get("libraries", 0)}
+
+    def input_bytes(self, frame: Any) -> int:
+        """What a call takes to resize its frames and return their results. The margin covers the odd part."""
+        working_bytes = frames.working_bytes(frame, self._info)
+        if working_bytes:
+            self._loaded_bytes = self._resizer_bytes
+        copied_bytes = self._info.frame_bytes if working_bytes or self._bgr else 0
+        return self._loaded_bytes + working_bytes + frames.count(frame) * (self._result_bytes + copied_bytes) // MIB * MIB
