@@ -5,7 +5,7 @@ import threading
 import numpy as np
 
 from edge_tta.methods import Method
-from edge_tta_runtime.engine import Needs, Statistics
+from edge_tta_runtime.engine import Capabilities, Needs, Statistics
 from edge_tta_runtime.info import Input, Layer, ModelInfo, Parameter
 from edge_tta_runtime.sizes import MIB
 
@@ -43,7 +43,7 @@ class Engine:
 class Model:
     """Frozen takes 40MiB. Statistics take 20 more, and each layer that is trained another 20."""
 
-    info = INFO
+    info, capabilities = INFO, Capabilities(bf16=True, drop_weights=True)
 
     def __init__(self):
         self.engines = []

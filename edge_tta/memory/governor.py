@@ -60,7 +60,7 @@ class Governor:
 
     def rank(self, plan: Plan) -> int:
         """A plan's place among all that could be chosen; the best is 0."""
-        return next(n for n, other in enumerate(planner.ladder(self.model.info, self._needs)) if same_work(plan, other))
+        return next(n for n, other in enumerate(planner.ladder(self.model, self._needs)) if same_work(plan, other))
 
     def _refuse_if_passed(self) -> None:
         """Loading a PyTorch model can take more for a moment than running it does."""

@@ -77,4 +77,6 @@ class Ledger:
         if working_bytes:
             self._loaded_bytes = self._resizer_bytes
         copied_bytes = self._info.frame_bytes if working_bytes or self._bgr else 0
-        return self._loaded_bytes + working_bytes + frames.count(frame) * (self._result_bytes + copied_bytes) // MIB * MIB
+        return (
+            self._loaded_bytes + working_bytes + frames.count(frame) * (self._result_bytes + copied_bytes) // MIB * MIB
+        )

@@ -9,6 +9,7 @@ import math
 import mmap
 import os
 import struct
+import weakref
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -17,11 +18,13 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
+from . import _cpu  # type: ignore[attr-defined]
 from .errors import EdgeTTAError, InputError
 from .info import Array
 
 _PREFIX = struct.Struct("<8sIIQ")  # magic, version, header CRC-32, header length
 _PAGE = 1 << 16  # the largest page that 64-bit Arm kernels use
+_READ_BYTES = 1 << 18
 _MAX_HEADER_BYTES = 64 << 20
 _DTYPES = {"bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64", "float32", "float64"}
 
@@ -100,6 +103,7 @@ class Container:
     """An open file: `meta`, and `arrays` as read-only views of one mapping. Checking it leaves no page resident."""
 
     def __init__(self, path: str | os.PathLike[str], form: Format) -> None:
+        self._name = f"{form.noun} {path}"
         try:
             if Path(path).exists() and not Path(path).is_file():
                 raise InputError(f"{path} is not a file. {form.mend}")
@@ -113,6 +117,9 @@ class Container:
             raise InputError(f"the {form.noun} {path} is damaged or cut short ({error}). {form.mend}") from error
 
     def _read(self, file: IO[bytes], path: str | os.PathLike[str], form: Format) -> None:
+        self._descriptor = os.dup(file.fileno())
+        weakref.finalize(self, os.close, self._descriptor)
+        self._stamp = self._stamp_now()
         prefix = file.read(_PREFIX.size)
         if len(prefix) < _PREFIX.size or not prefix.startswith(form.magic):
             raise InputError(f"{path} is not an edge-tta {form.noun}. {form.mend}")
@@ -130,19 +137,40 @@ class Container:
         self.checksum: int = checksum
         self.arrays: dict[str, Array] = {}
         self._map = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+        self._guard = _cpu.MappingGuard(np.frombuffer(self._map, np.uint8).ctypes.data, len(self._map))
+        self._checksums: dict[str, tuple[int, int, int]] = {}  # by array: where it starts and ends, and its CRC-32
         start = end = _round_up(_PREFIX.size + length, _PAGE)
         for name, (dtype, shape, offset, expected) in content["arrays"].items():
             if dtype not in _DTYPES or min(shape, default=0) < 0 or start + offset < end or offset % 64:
                 raise ValueError(f"the entry of {name!r} is impossible")
             array = np.frombuffer(self._map, dtype, math.prod(shape), start + offset).reshape(shape)
             end = start + offset + array.nbytes
-            file.seek(start + offset)
+            self.arrays[name], self._checksums[name] = array, (start + offset, end, expected)
+        if damaged := self._first_damaged():
+            raise ValueError(f"{damaged} fails its checksum")
+
+    def _stamp_now(self) -> tuple[int, int]:
+        status = os.fstat(self._descriptor)
+        return status.st_size, status.st_mtime_ns
+
+    def _first_damaged(self) -> str | None:
+        for name, (start, end, expected) in self._checksums.items():
             found = 0
-            for done in range(0, array.nbytes, 1 << 18):
-                found = zlib.crc32(file.read(min(1 << 18, array.nbytes - done)), found)
+            for offset in range(start, end, _READ_BYTES):
+                found = zlib.crc32(os.pread(self._descriptor, min(_READ_BYTES, end - offset), offset), found)
             if found != expected:
-                raise ValueError(f"{name!r} fails its checksum")
-            self.arrays[name] = array
+                return repr(name)
+        return None
+
+    def check(self) -> None:
+        """Raise if the file has been written over, in which case whatever was just computed from `arrays` is wrong."""
+        stamp = self._stamp_now()
+        if self._guard.tripped() or (stamp != self._stamp and self._first_damaged()):
+            raise EdgeTTAError(
+                f"the {self._name} was overwritten while in use. Start again; "
+                "to update it without a stop, copy the new file beside it and `mv` that into place"
+            )
+        self._stamp = stamp  # it was only touched
 
     def release(self) -> None:
         """Return the mapped pages to the system. The arrays stay valid, and are read again when touched."""

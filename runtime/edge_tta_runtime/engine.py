@@ -64,6 +64,7 @@ class Needs:
     extra_bytes: int = 0  # anything else that it holds
     piecewise: bool = False  # it can learn from `plan.replay` frames at a time, so that nothing is recomputed
     background: bool = False  # it learns in another thread while predictions go on
+    keeps_values: bool = False  # it sets the trainable values without gradients too, so a statistics plan has them
     prefers: Literal["deep", "early"] = "deep"  # the layers that it would rather go on training, if not all fit
     cameras: int = 1  # each has its own values, frames and `extra_bytes`; one learning job runs at a time
     job_bytes: int = 0  # what a learning job holds besides, whichever camera it is for

@@ -16,8 +16,8 @@ _PIECES = (4, 1)
 _DEPTHS = (0.75, 0.5, 0.25)
 
 
-def _bits_per_element(storage: Storage) -> float:
-    return storage.bits * storage.keep + (storage.keep < 1)
+def _leaner(first: Storage, second: Storage) -> Storage:
+    return min(first, second, key=lambda storage: storage.bits_per_element)
 
 
 def _batches(needs: Needs) -> Iterator[int]:
@@ -28,7 +28,7 @@ def _batches(needs: Needs) -> Iterator[int]:
     yield min(needs.batch, needs.min_batch)
 
 
-def _learning_plans(info: ModelInfo, needs: Needs, wanted: Plan) -> Iterator[Plan]:
+def _learning_plans(info: ModelInfo, needs: Needs, wanted: Plan, droppings: tuple[bool, ...]) -> Iterator[Plan]:
     def thrifty(plan: Plan) -> Iterator[Plan]:
         if info.batch_norms or not needs.piecewise or plan.batch <= _PIECES[0]:
             yield plan
@@ -36,10 +36,10 @@ def _learning_plans(info: ModelInfo, needs: Needs, wanted: Plan) -> Iterator[Pla
             yield from (replace(plan, replay=frames) for frames in _PIECES if frames < plan.batch)
             plan = replace(plan, replay=int(plan.batch > 1))
         for storage, half in _THRIFT:
-            yield replace(plan, storage=min(needs.storage, storage, key=_bits_per_element), half=half)
+            yield replace(plan, storage=_leaner(needs.storage, storage), half=half)
 
     last = wanted
-    for drop_weights in (False, True):
+    for drop_weights in droppings:
         for batch in _batches(needs):
             for last in thrifty(replace(wanted, batch=batch, drop_weights=drop_weights)):
                 yield last
@@ -51,28 +51,37 @@ def _learning_plans(info: ModelInfo, needs: Needs, wanted: Plan) -> Iterator[Pla
         yield replace(last, trainable=tuple(parameter for parameter in needs.trainable if parameter.layer in kept))
 
 
-def _for_precision(info: ModelInfo, needs: Needs) -> Needs:
+def _granted(model: Model, needs: Needs) -> Needs:
     """Beside 8-bit products, 16-bit buffers and 8-bit saved activations lose nothing more, and they are faster."""
-    if info.precision != "int8":
-        return needs
-    return replace(needs, half=True, storage=min(needs.storage, Storage(8), key=_bits_per_element))
+    if model.info.precision == "int8":
+        needs = replace(needs, half=True, storage=_leaner(needs.storage, Storage(8)))
+    return replace(needs, half=needs.half and model.capabilities.bf16)
 
 
-def ladder(info: ModelInfo, needs: Needs) -> Iterator[Plan]:
-    """Every plan worth trying, best first."""
-    needs = _for_precision(info, needs)
+def ladder(model: Model, needs: Needs) -> Iterator[Plan]:
+    """Every plan worth trying that the model's engine can carry out, best first."""
+    able, last = model.capabilities, None
+    for plan in _plans(model.info, _granted(model, needs), (False, True) if able.drop_weights else (False,)):
+        plan = plan if able.bf16 else replace(plan, half=False)
+        if plan != last:
+            yield plan
+        last = plan
+
+
+def _plans(info: ModelInfo, needs: Needs, droppings: tuple[bool, ...]) -> Iterator[Plan]:
     wanted = Plan(needs.level, needs.batch, needs.trainable, needs.outputs, needs.recordings, needs.storage, needs.half)
     wanted = replace(wanted, background=needs.background)
     if needs.level == "gradients" and needs.trainable:
-        yield from _learning_plans(info, needs, wanted)
-    plain = replace(wanted, level="statistics", trainable=(), recordings=1, storage=Storage())
+        yield from _learning_plans(info, needs, wanted, droppings)
+    plain = replace(wanted, level="statistics", recordings=1, storage=Storage())
+    plain = plain if needs.keeps_values else replace(plain, trainable=())
     if needs.level != "frozen" and info.batch_norms:
-        for drop_weights in (False, True):
+        for drop_weights in droppings:
             for batch in _batches(needs):
                 for half in (needs.half, True):
                     yield replace(plain, batch=batch, half=half, drop_weights=drop_weights)
-    for drop_weights in (False, True):
-        yield replace(plain, level="frozen", batch=1, half=False, drop_weights=drop_weights)
+    for drop_weights in droppings:
+        yield replace(plain, level="frozen", trainable=(), batch=1, half=False, drop_weights=drop_weights)
 
 
 def _priced(model: Model, needs: Needs, plan: Plan, fixed: Mapping[str, int], threads: int) -> Plan:
@@ -115,7 +124,7 @@ def _summary(needs: Needs, plan: Plan) -> str:
 
 def smallest_ceilings(model: Model, needs: Needs, fixed: Mapping[str, int], threads: int) -> dict[Level, int]:
     """The least that each level of adaptation can run in, in whole mebibytes."""
-    leanest = {plan.level: plan for plan in ladder(model.info, needs)}
+    leanest = {plan.level: plan for plan in ladder(model, needs)}
     return {
         level: -(-_priced(model, needs, plan, fixed, threads).planned_bytes // MIB) * MIB
         for level, plan in leanest.items()
@@ -124,10 +133,10 @@ def smallest_ceilings(model: Model, needs: Needs, fixed: Mapping[str, int], thre
 
 def choose(model: Model, needs: Needs, ceiling_bytes: int, fixed: Mapping[str, int], threads: int) -> Plan:
     """The best plan under the ceiling. `fixed` holds the bytes that no plan changes, such as the decoder's."""
-    for plan in ladder(model.info, needs):
+    for plan in ladder(model, needs):
         plan = _priced(model, needs, plan, fixed, threads)
         if plan.planned_bytes <= ceiling_bytes:
-            return replace(plan, summary=_summary(_for_precision(model.info, needs), plan))
+            return replace(plan, summary=_summary(_granted(model, needs), plan))
     smallest = smallest_ceilings(model, needs, fixed, threads)
     learning = f", and gradient steps need {format_size(smallest['gradients'])}" if "gradients" in smallest else ""
     raise CeilingError(

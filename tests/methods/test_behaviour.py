@@ -40,7 +40,7 @@ def started(name, method, options, plan=None, learn=lambda job, commit: commit(j
     model, kind = subjects.model(name), methods.find(method)
     options = methods.parse_options(kind, {"batch_size": 8, **options})
     needs = kind.needs(model.info, options)
-    plan = plan or next(planner.ladder(model.info, needs))
+    plan = plan or next(planner.ladder(model, needs))
     return kind(model.open(plan, 1), options, Context(np.random.default_rng(0), lambda *_: None, learn))
 
 
@@ -89,7 +89,10 @@ def test_every_plan_on_the_ladder_works_and_takes_over_from_the_one_before(case)
     name, method, options = CASES[case]
     kind, info = methods.find(method), subjects.model(name).info
     needs = kind.needs(info, methods.parse_options(kind, {**options, "batch_size": 12}))
-    plans = {(plan.level, plan.batch, plan.trainable, plan.replay): plan for plan in planner.ladder(info, needs)}
+    plans = {
+        (plan.level, plan.batch, plan.trainable, plan.replay): plan
+        for plan in planner.ladder(subjects.model(name), needs)
+    }
     state = {}
     for plan in plans.values():
         running = started(name, method, {**options, "batch_size": 12}, plan)

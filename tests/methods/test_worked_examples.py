@@ -50,7 +50,7 @@ def test_surgeon_ratios_follow_gradient_and_memory_importance():
 
 
 def test_surgeon_shares_out_exactly_its_budget():
-    sizes, ratios = np.array([800, 150, 50]), np.array([0.02, 1, 0.04])
+    sizes, ratios = dict(enumerate([800, 150, 50])), dict(enumerate([0.02, 1, 0.04]))
     keep = surgeon.budgeted_ratios(ratios, sizes, Storage(4, 0.25))
     assert keep[1] == 1 and keep[2] == pytest.approx(2 * keep[0])
     assert 800 * (4 * keep[0] + 1) + 150 * 4 + 50 * (4 * keep[2] + 1) == pytest.approx(1000 * 2)

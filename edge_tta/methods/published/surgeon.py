@@ -9,6 +9,7 @@ import numpy as np
 
 from edge_tta_runtime.engine import Batch, Engine, Needs, Storage
 from edge_tta_runtime.info import Array, ModelInfo, Parameter, spans
+from edge_tta_runtime.packing import fit_keep, saved_bits
 
 from ...tasks import Task
 from .. import augment
@@ -28,20 +29,13 @@ def paper_ratios(gradient_rms: Array, sizes: Array, total_size: float) -> Array:
     return importance / importance.max() if importance.max() > 0 else np.ones_like(importance)
 
 
-def budgeted_ratios(ratios: Array, sizes: Array, storage: Storage) -> Array:
+def budgeted_ratios(ratios: dict[str, float], sizes: dict[str, int], storage: Storage) -> dict[str, float]:
     """Ratios in the same proportions, but none above 1, that together fill the bytes of `storage`."""
-
-    def saved_bits(keep: Array | float) -> float:
-        return float(np.sum(sizes * np.minimum(storage.bits * keep + 1, storage.bits)))  # with a mask, or dense
-
-    if storage.bits * storage.keep + 1 >= storage.bits:
-        return np.ones_like(ratios)
-    low, high = -20.0, 20.0
-    for _ in range(32):
-        middle = (low + high) / 2
-        low, high = (middle, high) if saved_bits(2**middle * ratios) <= saved_bits(storage.keep) else (low, middle)
-    scaled = 2**low * ratios
-    return np.where(storage.bits * scaled + 1 >= storage.bits, 1.0, scaled)
+    if not storage.sparse:
+        return dict.fromkeys(ratios, 1.0)
+    budget = sum(sizes.values()) * storage.bits_per_element
+    fitted = fit_keep(ratios, lambda keep: saved_bits(sizes, keep, storage.bits) <= budget, most=2**20)
+    return {layer: ratio if Storage(storage.bits, ratio).sparse else 1.0 for layer, ratio in fitted.items()}
 
 
 class Surgeon(Descent):
@@ -112,12 +106,11 @@ class Surgeon(Descent):
     def _keep(self, gradient_rms: Array) -> dict[str, float]:
         if not self._layers:
             return {}
-        sizes = np.array([layer.input_size for layer in self._layers], np.float64)
+        sizes = {layer.name: layer.input_size for layer in self._layers}
         total_size = sum(layer.input_size for layer in self.engine.info.layers)
-        ratios = paper_ratios(gradient_rms[self._rows], sizes, total_size)
-        if self.options.ratios == "budget":
-            ratios = budgeted_ratios(ratios, sizes, self.engine.plan.storage)
-        return {layer.name: float(ratio) for layer, ratio in zip(self._layers, ratios, strict=True)}
+        ratios = paper_ratios(gradient_rms[self._rows], np.array(list(sizes.values()), np.float64), total_size)
+        keep = dict(zip(sizes, ratios.tolist(), strict=True))
+        return budgeted_ratios(keep, sizes, self.engine.plan.storage) if self.options.ratios == "budget" else keep
 
     def adapt(self, inputs: Batch) -> Array:
         gradient_rms, age = self.learnt.get("gradient_rms"), int(self.learnt.get("probe_age", 0))
