@@ -80,7 +80,10 @@ def _check_input(spec: Input, graph: Graph) -> None:
 
 
 class _Engine(GraphEngine):
-    """Learning passes are bound on first use, which is when a fault in their part of the graph shows."""
+    """No result leaves it unless the file is still the one that was opened.
+
+    Learning passes are bound on first use, which is when a fault in their part of the graph shows.
+    """
 
     _model: Bundle
 
@@ -88,12 +91,26 @@ class _Engine(GraphEngine):
         with self._model.reading():
             return super()._bind(*arguments)
 
+    def _checked(self, outcome: Any) -> Any:
+        self._model.check()
+        return outcome
+
+    def predict(self, *arguments: Any, **settings: Any) -> Any:
+        return self._checked(super().predict(*arguments, **settings))
+
+    def forward(self, *arguments: Any, **settings: Any) -> Any:
+        return self._checked(super().forward(*arguments, **settings))
+
+    def backward(self, *arguments: Any, **settings: Any) -> Any:
+        return self._checked(super().backward(*arguments, **settings))
+
 
 class Bundle(GraphModel):
     """An open bundle. Its weights stay in the file's mapping, which every pass shares."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         file = container.Container(path, FORMAT)
+        self.check = file.check
         self.path, self.version = os.fspath(path), file.version
         with self.reading():
             graph = Graph.from_json(file.meta["graph"])
@@ -123,4 +140,5 @@ class Bundle(GraphModel):
 
     def open(self, plan: Plan, threads: int) -> GraphEngine:
         with self.reading():
-            return _Engine(self, plan, threads)
+            engine = _Engine(self, plan, threads)
+        return engine._checked(engine)

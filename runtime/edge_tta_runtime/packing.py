@@ -54,7 +54,7 @@ def saved_bits(sizes: Mapping[str, float], keep: Mapping[str, float], bits: int)
 
 
 def fit_keep(
-    keep: Mapping[str, float], fits: Callable[[dict[str, float]], bool], most: float = 1.0
+    keep: Mapping[str, float], fits: Callable[[dict[str, float]], bool], most: float = 1.0, precision: float = 1e-3
 ) -> dict[str, float]:
     """`keep` times the largest factor, up to `most`, that `fits`, with no ratio above 1. All 0 if none fits."""
 
@@ -64,7 +64,7 @@ def fit_keep(
     if fits(best := scaled(most)):
         return best
     low, high, best = -20.0, math.log2(most), scaled(0)
-    while high - low > 1e-3:  # by halving the factor's logarithm, since ratios can differ by orders of magnitude
+    while high - low > precision:  # by halving the factor's logarithm, since ratios can differ by orders of magnitude
         middle = (low + high) / 2
         ratios = scaled(2**middle)
         low, high, best = (middle, high, ratios) if fits(ratios) else (low, middle, best)

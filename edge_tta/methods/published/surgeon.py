@@ -34,7 +34,7 @@ def budgeted_ratios(ratios: dict[str, float], sizes: dict[str, int], storage: St
     if not storage.sparse:
         return dict.fromkeys(ratios, 1.0)
     budget = sum(sizes.values()) * storage.bits_per_element
-    fitted = fit_keep(ratios, lambda keep: saved_bits(sizes, keep, storage.bits) <= budget, most=2**20)
+    fitted = fit_keep(ratios, lambda keep: saved_bits(sizes, keep, storage.bits) <= budget, most=2**20, precision=1e-8)
     return {layer: ratio if Storage(storage.bits, ratio).sparse else 1.0 for layer, ratio in fitted.items()}
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
-from ..engine import Plan, Storage
+from ..engine import Capabilities, Plan, Storage
 from ..errors import InputError
 from ..info import Input, Parameter
 from ..sizes import MIB
@@ -34,6 +34,8 @@ def _device(name: str) -> torch.device:
 
 class TorchModel:
     """The module is never changed. On the CPU its weights are shared, so do not train it while this is in use."""
+
+    capabilities = Capabilities()
 
     def __init__(
         self,
