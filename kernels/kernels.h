@@ -22,6 +22,10 @@ Kernel depthwise(Threads pool, Tensor x, Tensor weights, Tensor out, Window wind
 Kernel transpose_weights(Threads pool, Tensor weights, Tensor out);
 Kernel weight_gradient(Threads pool, Tensor x, Tensor gradient, Tensor out, Window window);
 
+// ops/detection.cpp
+void row_maxima(Tensor scores, Tensor gate, float bar, Tensor best);
+std::vector<Index> nms(Tensor boxes, Tensor classes, float iou, Index most);
+
 // ops/glance.cpp
 std::tuple<std::array<float, 4>, std::vector<float>> glance(Tensor frame, Tensor rows, Tensor layout);
 

@@ -96,6 +96,8 @@ MODULE(MODULE_NAME, m) {
   m.attr("PANEL") = kPanel;
   m.attr("CHUNK") = kChunkElements;
   m.def("glance", glance);
+  m.def("row_maxima", row_maxima, "scores"_a, "gate"_a.none(), "bar"_a, "best"_a);
+  m.def("nms", nms);
   m.def("conv_scratch_bytes", conv_scratch_bytes);
 
 #define KERNEL(name) define(m, #name, name)

@@ -1,0 +1,40 @@
+"""What YOLO models have in common, whichever form they come in."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from edge_tta_runtime.errors import InputError
+
+from ..found import Found
+
+SIZE = 640  # for a model that does not say
+OWN_DECODER = "give a decoder of your own with --task package.module:Class"
+_OTHER_TASKS = {"segment": "instance masks", "pose": "keypoints", "obb": "rotated boxes"}
+
+
+def refuse_other_tasks(task: Any) -> None:
+    """`task` is Ultralytics' word for it."""
+    if task in _OTHER_TASKS:
+        raise InputError(
+            f"this is a YOLO {task} model, and edge-tta does not decode {_OTHER_TASKS[task]}. Use a model that was "
+            f"trained with task=detect, or {OWN_DECODER}"
+        )
+
+
+def unfit(size: Sequence[int], stride: Any, error: Exception) -> InputError:
+    """For a model that fails when it is run."""
+    if isinstance(stride, int) and stride > 0 and any(side % stride for side in size):
+        nearest = "x".join(str(-(-side // stride) * stride) for side in size)
+        return InputError(f"this YOLO takes sides that are multiples of {stride}. Give --size {nearest}")
+    reason = str(error).strip().partition("\n")[0]
+    return InputError(f"the model fails on an image of {size[0]}x{size[1]}: {reason}. Check the file, and --size")
+
+
+def found(module: Any, size: Sequence[int], channels: int, names: Any, options: Mapping[str, Any]) -> Found:
+    """`names` are a list, or a mapping from class numbers."""
+    if isinstance(names, Mapping):
+        names = [name for _, name in sorted(names.items(), key=lambda item: int(item[0]))]
+    preprocessing = {"size": tuple(size), "mean": (0,) * channels, "std": (1,) * channels, "resize": "letterbox"}
+    return Found(module, preprocessing, names if isinstance(names, list | tuple) else None, "detect", options)
