@@ -59,3 +59,7 @@ def frames(info, count=1):
     """Stand-in frames as an engine takes them, and as a channels-first model does."""
     batch = examples(info.inputs, count)
     return batch, normalised(info.inputs, batch)[0]
+
+
+def floats(*values):
+    return np.array(values, np.float32)

@@ -17,11 +17,11 @@ import torchvision
 import transformers
 
 import edge_tta
-from edge_tta.exporting.tracing import named_outputs
 from edge_tta.models.inputs import examples, normalised
 from edge_tta_runtime.bundle import Bundle
 from edge_tta_runtime.engine import Plan
 from edge_tta_runtime.info import Input
+from edge_tta_runtime.pytorch.network import named_outputs
 
 SMALL, FULL, WIDE = (96, 96), (224, 224), (64, 96)
 TIMM = {

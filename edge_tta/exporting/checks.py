@@ -17,11 +17,13 @@ from edge_tta_runtime.errors import EdgeTTAError, InputError
 from edge_tta_runtime.graph.engine import GraphModel
 from edge_tta_runtime.graph.gradients import NoGradientRule
 from edge_tta_runtime.graph.ir import leading_to
+from edge_tta_runtime.graph.ops import Kind
 from edge_tta_runtime.graph.segments import INSTALL, open_session
 from edge_tta_runtime.info import Array, spans
 
 from ..models.inputs import examples, normalised
 from .graphs import Traced, logits_of
+from .lowering.walk import way_round
 
 log = logging.getLogger("edge_tta")
 _OUTPUT_TOLERANCE = 1e-3
@@ -29,8 +31,7 @@ _GRADIENT_TOLERANCE = 2e-2  # a few activations near a kink fall on its other si
 _DIFFERENCE_TOLERANCE = 5e-2
 _DIRECTIONS = 4  # each moves one stretch of layers, so that a fault among small gradients shows too
 _INT8_TOLERANCE = 0.5  # on stand-in images, which a network is far less sure of than of real ones
-_WRAP = "`edge_tta.wrap` adapts any PyTorch module without export"
-_SAVE_AGAIN = "Export the model that the file was made from, or save the file again with a newer exporter"
+_OTHER_WAY = "Export the model from another form, such as the PyTorch module that the file was saved from"
 
 
 def _distance(ours: Array, theirs: Array) -> float:
@@ -54,20 +55,24 @@ def _require(what: str, distance: float, tolerance: float, mend: str) -> None:
         )
 
 
-def check_rules(model: GraphModel, from_module: bool = True) -> None:
+def check_rules(model: GraphModel, mend: str = "`edge_tta.wrap` runs it") -> None:
     """Refuses a graph in which some trainable tensor lies before an operator that has no gradient rule."""
-    try:
-        model.schedule(Plan("gradients", 1, model.info.parameters, tuple(model.info.outputs)), "record")
-    except NoGradientRule as error:
-        blocked = {name for op in leading_to(model.graph.ops, error.op.outputs.values()) for name in op.reads()}
-        layers = list(dict.fromkeys(each.layer for each in model.info.parameters if each.name not in blocked))
-        listed = ",".join(layers) if len(layers) <= 6 else f"last:{len(layers)}"
-        advice = (
-            f"The {len(layers)} layer(s) after it, from {layers[0]!r} on, could still adapt: give --trainable {listed}"
-            if layers
-            else "No trainable layer comes after it, so take it out of the model"
-        )
-        raise InputError(f"{error}. {advice}" + f". {_WRAP}" * from_module) from error
+    free, errors = model.info.parameters, []
+    while free:
+        try:
+            model.schedule(Plan("gradients", 1, free, tuple(model.info.outputs)), "record")
+            break
+        except NoGradientRule as error:
+            blocked = {name for op in leading_to(model.graph.ops, error.op.outputs.values()) for name in op.reads()}
+            free = tuple(each for each in free if each.name not in blocked)
+            errors.append(error)
+    if not errors:
+        return
+    layers = list(dict.fromkeys(each.layer for each in free if each.is_affine))
+    every = list(dict.fromkeys(each.layer for each in model.info.affine))
+    choice = f"last:{len(layers)}" if len(layers) > 6 and layers == every[-len(layers) :] else ",".join(layers)
+    advice = f"The {len(layers)} layer(s) after it could still adapt: give --trainable {choice}"
+    raise InputError(f"{errors[0]}. {advice if layers else 'No norm layer comes after it'}. {mend}")
 
 
 def _predict(model: GraphModel) -> Array:
@@ -84,7 +89,7 @@ def _run(model: GraphModel) -> tuple[Array, Array, Array]:
         return logits, weights, engine.backward(engine.forward(*state, share=0.0), {"logits": weights})
 
 
-def check_against_module(model: GraphModel, module: Any) -> None:
+def check_against_module(model: GraphModel, module: Any, mend: str = "`edge_tta.wrap` runs it") -> None:
     """Gradients are compared only if all that is trainable is the module's own, which a restored norm is not."""
     import torch
 
@@ -95,12 +100,12 @@ def check_against_module(model: GraphModel, module: Any) -> None:
     copies = 1 if isinstance(module.model, torch.fx.GraphModule) else 2
     inputs = [array.repeat(copies, axis=0) for array in normalised(model.info.inputs, examples(model.info.inputs))]
     with torch.enable_grad():
-        expected = module(*map(torch.from_numpy, inputs))[0][:1]
-        _require("outputs", _output_distance(logits, expected.detach().numpy()), _OUTPUT_TOLERANCE, _WRAP)
+        expected = module(*map(torch.from_numpy, inputs))[0].reshape(copies, -1)[:1]
+        _require("outputs", _output_distance(logits, expected.detach().numpy()), _OUTPUT_TOLERANCE, mend)
         if len(tensors) == len(model.info.parameters):
             total = (expected * torch.from_numpy(weights).reshape(expected.shape)).sum()
             theirs = torch.cat([g.ravel() for g in torch.autograd.grad(total, tensors, materialize_grads=True)])
-            _require("gradients", _distance(gradient, theirs.numpy()), _GRADIENT_TOLERANCE, _WRAP)
+            _require("gradients", _distance(gradient, theirs.numpy()), _GRADIENT_TOLERANCE, mend)
 
 
 def _as_function(model: GraphModel, source: onnx.ModelProto) -> Callable[[Array], Array]:
@@ -134,7 +139,7 @@ def check_against_file(model: GraphModel, source: onnx.ModelProto) -> None:
     """ONNX Runtime has no gradients, so ours are compared with central differences along random directions."""
     logits, weights, gradient = _run(model)
     answer = _as_function(model, source)
-    _require("outputs", _output_distance(logits, answer(0 * gradient)), _OUTPUT_TOLERANCE, _SAVE_AGAIN)
+    _require("outputs", _output_distance(logits, answer(0 * gradient)), _OUTPUT_TOLERANCE, _OTHER_WAY)
     # The gradient's own signs keep the terms from cancelling, and the steps span what rounding and curvature allow.
     signs = np.copysign(np.random.default_rng(1).random(len(gradient), np.float32), gradient)
     places = list(spans(model.info.parameters).values())
@@ -147,18 +152,18 @@ def check_against_file(model: GraphModel, source: onnx.ModelProto) -> None:
             error = min(error, abs(ours - slope) / max(abs(slope), 1e-2 * float(gradient @ signs), 1e-30))
             if error <= _DIFFERENCE_TOLERANCE:
                 break
-        _require("gradients", error, _DIFFERENCE_TOLERANCE, _SAVE_AGAIN)
+        _require("gradients", error, _DIFFERENCE_TOLERANCE, _OTHER_WAY)
 
 
 def check(model: GraphModel, traced: Traced) -> None:
     """Refuses a model unless it can learn, and its outputs and gradients are those of what it was lowered from."""
-    check_rules(model, traced.module is not None)
+    check_rules(model, way_round(traced.proto))
     log.info("checking outputs and gradients")
     if traced.module is not None:
-        check_against_module(model, traced.module)
+        check_against_module(model, traced.module, way_round(traced.proto))
     if traced.module is None or not all(layer.has_statistics for layer in model.info.layers):
         check_against_file(model, traced.proto)
-    if operators := sorted({op.attrs["type"] for op in model.graph.ops if op.kind == "onnx"}):
+    if operators := sorted({op.attrs["type"] for op in model.graph.ops if op.kind == Kind.ONNX}):
         log.warning("there is no kernel for %s, so the device needs %s", ", ".join(operators), INSTALL)
 
 

@@ -69,12 +69,20 @@ def drop_final_softmax(graph: onnx.GraphProto) -> bool:
     return found
 
 
+def _drop_integer_outputs(graph: onnx.GraphProto) -> None:
+    """Such as the class id that some files give beside the scores."""
+    floats = [value for value in graph.output if value.type.tensor_type.elem_type in (0, onnx.TensorProto.FLOAT)]
+    for value in [value for value in graph.output if floats and value not in floats]:
+        graph.output.remove(value)
+
+
 def to_onnx(source: Source, prepare: Sequence[str], **options: Any) -> Traced:
     """`options` are those of `tracing.trace`."""
     module = learnt = None
     if isinstance(source.module, onnx.ModelProto):
         proto = source.module
         trainable.unshare(proto.graph)
+        _drop_integer_outputs(proto.graph)
     else:
         from ..methods import preparation
         from .tracing import Traceable, trace

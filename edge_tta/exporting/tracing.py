@@ -4,31 +4,25 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import onnx
 import torch
+from onnx import numpy_helper
+from onnxscript import opset18 as op
 
 from edge_tta_runtime.errors import InputError
 from edge_tta_runtime.info import Input
 from edge_tta_runtime.pytorch.frozen import thaw
+from edge_tta_runtime.pytorch.network import named_outputs
 
 from ..models.inputs import examples, normalised
 from ..models.quiet import quiet
+from .lowering.walk import TRACED
 
 _OPSET = 21  # the first with a per-channel GroupNormalization
-
-
-def named_outputs(result: Any) -> dict[str, torch.Tensor]:
-    """A module's outputs, the logits first."""
-    if isinstance(result, torch.Tensor):
-        return {"logits": result}
-    found = dict(result) if isinstance(result, Mapping) else {f"output{i}": value for i, value in enumerate(result)}
-    found = {name: value for name, value in found.items() if isinstance(value, torch.Tensor) and name != "aux"}
-    if not found:
-        raise InputError("the model returns no tensor. It must return its logits, alone or in a dict")
-    return {"logits": found.pop(next(name for name in ("logits", "out", *found) if name in found)), **found}
 
 
 class Traceable(torch.nn.Module):
@@ -55,6 +49,16 @@ class Traceable(torch.nn.Module):
         return tuple(named_outputs(self.model(*inputs)).values())
 
 
+def _adaptive_max_pool(x: Any, sizes: Sequence[int]) -> tuple[Any, Any]:
+    """The exporter has none for uneven windows. A short window repeats its last element, and there are no indices."""
+    for axis, extent, count in zip((-2, -1), x.shape[-2:], sizes, strict=True):
+        starts, ends = np.arange(count) * extent // count, -(-np.arange(1, count + 1) * extent // count)
+        windows = np.minimum(starts[:, None] + np.arange((ends - starts).max()), ends[:, None] - 1)
+        gathered = op.Gather(x, op.Constant(value=numpy_helper.from_array(windows)), axis=axis)
+        x = op.ReduceMax(gathered, [axis], keepdims=0)
+    return x, op.Constant(value_int=0)
+
+
 def trace(
     module: Traceable, inputs: Sequence[Input], *, any_batch: bool = False, opset: int = _OPSET
 ) -> onnx.ModelProto:
@@ -79,6 +83,7 @@ def trace(
                 optimize=False,  # it would fold the batch norms away
                 opset_version=opset,
                 dynamic_shapes=(tuple({0: "frames"} for _ in inputs),) if any_batch else None,
+                custom_translation_table={torch.ops.aten.adaptive_max_pool2d.default: _adaptive_max_pool},
                 verbose=False,
             )
     except Exception as error:
@@ -94,4 +99,6 @@ def trace(
         value.name = value.name.removeprefix("model.")
     for value, name in zip([*graph.inputs, *graph.outputs], [*(spec.name for spec in inputs), *names], strict=True):
         value.name = name
-    return program.model_proto
+    proto = program.model_proto
+    proto.doc_string = "" if isinstance(module.model, torch.fx.GraphModule) else TRACED
+    return proto

@@ -21,10 +21,12 @@ _DEPTH = re.compile(r"(first|last):(\d+)(%?)")
 def unshare(graph: onnx.GraphProto) -> None:
     """Some exporters store equal tensors once, and name the others through Identity. Each must adapt by itself."""
     stored = {tensor.name: tensor for tensor in graph.initializer}
-    for node in [node for node in graph.node if node.op_type == "Identity" and node.input[0] in stored]:
-        graph.initializer.append(stored[node.input[0]])
-        graph.initializer[-1].name = node.output[0]
-        graph.node.remove(node)
+    for node in list(graph.node):
+        if node.op_type == "Identity" and node.input[0] in stored:
+            graph.initializer.append(stored[node.input[0]])
+            stored[node.output[0]] = graph.initializer[-1]
+            graph.initializer[-1].name = node.output[0]
+            graph.node.remove(node)
 
 
 def parameters(graph: onnx.GraphProto, learnt: Sequence[str] | None) -> list[Parameter]:

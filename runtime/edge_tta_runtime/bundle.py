@@ -18,6 +18,7 @@ from .errors import EdgeTTAError, InputError
 from .graph.binding import Program
 from .graph.engine import GraphEngine, GraphModel
 from .graph.ir import Graph
+from .graph.verifier import verify
 from .info import MAX_SIDE, Array, Input, Layer, ModelInfo, Parameter
 
 FORMAT = container.Format(b"EDGETTA\0", 2, "bundle", "Make one with `edge-tta export`, or copy it again")
@@ -72,7 +73,7 @@ def _check_input(spec: Input, graph: Graph) -> None:
     sound &= graph.buffers[graph.inputs[spec.name]].size == math.prod(spec.shape)
     if spec.kind != "tensor":
         sound &= spec.kind == "image" and spec.resize in ("crop", "stretch", "letterbox")
-        sound &= 0.1 < spec.crop_fraction <= 2 and spec.fill in range(256) and spec.region is None
+        sound &= 0.1 < spec.crop_fraction <= 2 and spec.fill in range(256) and spec.region is spec.value_range is None
         sound &= spec.interpolation in ("bilinear", "bicubic") and max(spec.shape) <= MAX_SIDE
         sound &= spec.shape[2:] == (len(np.asarray(spec.mean, float)),) == (len(np.asarray(spec.std, float)),)
     if not sound:
@@ -114,6 +115,7 @@ class Bundle(GraphModel):
         self.path, self.version = os.fspath(path), file.version
         with self.reading():
             graph = Graph.from_json(file.meta["graph"])
+            verify(graph, file.arrays)
             info = _info(file.meta["info"], graph, file.arrays)
             for spec in info.inputs:
                 _check_input(spec, graph)
@@ -126,7 +128,7 @@ class Bundle(GraphModel):
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
-        """The checksums rule out accidents; this reports a graph that was written wrongly. Kernels check the rest."""
+        """The checksums rule out accidents; this reports a graph that was written wrongly."""
         try:
             yield
         except EdgeTTAError:

@@ -28,6 +28,7 @@ class Input:
     interpolation: Literal["bilinear", "bicubic"] = "bilinear"
     fill: int = 114  # the grey of a letterbox's bars
     region: tuple[int, int, int, int] | None = None  # the `crop` of a run: left, top, right, bottom in upright pixels
+    value_range: tuple[float, float] | None = None  # the values shown as black and white, in data deeper than 8 bits
 
     @property
     def frame_bytes(self) -> int:

@@ -14,6 +14,8 @@ from edge_tta.exporting.lowering import lower
 from edge_tta.models.inputs import examples, normalised
 from edge_tta.models.opening import resolve
 from edge_tta_runtime.engine import Plan
+from edge_tta_runtime.graph.ir import leading_to
+from edge_tta_runtime.graph.verifier import verify
 from edge_tta_runtime.info import spans
 
 C = 20  # no whole number of vectors on any processor that has wide ones
@@ -63,6 +65,11 @@ def attention(x, qkv):
     return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
 
 
+def unpooled(x):
+    pooled, indices = F.max_pool2d(x.relu(), 2, return_indices=True)  # with ties, at zero
+    return F.max_unpool2d(pooled.cos(), indices, 2, output_size=x.shape[2:])
+
+
 def conv(*arguments, **options):
     return nn.Conv2d(C, *arguments, **options)
 
@@ -99,6 +106,20 @@ CASES = {
     "max_pool_ceil": nn.MaxPool2d(2, 2, ceil_mode=True),
     "average_pool": nn.AvgPool2d(3, 2, 1),
     "average_pool_inside": nn.AvgPool2d(3, 1, 1, count_include_pad=False),
+    "max_pool_wide": nn.Sequential(nn.Upsample(scale_factor=2, mode="bilinear"), nn.MaxPool2d((17, 19), 2, 3)),
+    "max_unpool": unpooled,
+    "adaptive_average_pool": nn.AdaptiveAvgPool2d((6, 7)),
+    "adaptive_average_pool_up": nn.AdaptiveAvgPool2d((22, 14)),
+    "adaptive_max_pool": nn.AdaptiveMaxPool2d((3, 5)),
+    "reduce_max": lambda x: x.amax(1) + x.max(3)[0].amin((1, 2))[:, None, None] + x.amax((1, 2, 3), keepdim=True)[:, 0],
+    "reduce_max_long": lambda x: x.flatten(1).amax(1, keepdim=True),
+    "maximum": lambda x: torch.maximum(x[:, :10], x[:, 10:]) * torch.minimum(x[:, 3:4], x[:, 10:].flip(3)),
+    "log_softmax": lambda x: (200 * x).log_softmax(1),
+    "pixel_unshuffle": lambda x: F.pixel_unshuffle(x[:, :, 1:, 1:], 2),
+    "chosen": lambda x: torch.where((x > 0.3) & ~(x.flip(1) >= 1) | (x < -1), x, x * x) * (x <= 1.5),
+    "repeat": lambda x: x.repeat(1, 2, 1, 3),
+    "spelt_out_gelu": lambda x: x * 0.5 * (1 + torch.erf(x / 2**0.5)),
+    "spelt_out_hard_swish": lambda x: x * F.relu6(x + 3) / 6,
     "bilinear": lambda x: F.interpolate(x, (30, 17), mode="bilinear"),
     "nearest": lambda x: F.interpolate(x, scale_factor=2),
     "pixel_shuffle": nn.PixelShuffle(2),
@@ -125,6 +146,18 @@ def probe():
     module = nets.scrambled(Probe(CASES))
     traced = to_onnx(resolve(module, size=(11, 13), mean=nets.MEAN, std=nets.STD), [])
     return module, lower(traced.proto, traced.info, {each.name: each for each in traced.parameters})
+
+
+def test_every_case_runs_on_our_own_ops(probe):
+    verify(probe[1].graph, probe[1].arrays)
+    assert not [op.attrs for op in probe[1].graph.ops if op.kind == "onnx"]
+
+
+@pytest.mark.parametrize("name", ["gelu", "hard_swish"])
+def test_an_activation_that_is_spelt_out_becomes_one_op(probe, name):
+    graph = probe[1].graph
+    last = leading_to(graph.ops, [graph.outputs[f"spelt_out_{name}"]])[3:]  # after the pixels, the stem and its norm
+    assert [op.attrs.get("activation") for op in last] == [[name], None]  # and the copy to channels first
 
 
 def assert_close(ours, theirs, scale=None):

@@ -1,4 +1,4 @@
-"""Rules for element-wise arithmetic, activations and reductions."""
+"""Rules for element-wise arithmetic and activations."""
 
 from __future__ import annotations
 
@@ -7,21 +7,51 @@ import math
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto, helper
 
 from edge_tta_runtime.graph.ir import Term, View
+from edge_tta_runtime.graph.ops import Kind
 
 from .builder import Builder, Node, Rule, Tensor, Unsupported, Value, broadcast, laid_out, memory_order
-from .fallback import elementwise, segment
 
 _NO_LIMIT = float(np.finfo(np.float32).max)
 
 
 def activate(graph: Builder, x: Tensor, *activation: Any) -> Tensor:
     dense = graph.dense(x)
-    result = graph.emit("activate", {"x": dense.view.name}, dense.view, activation=list(activation))
-    graph.activated[result] = list(activation), x
+    result = graph.emit(Kind.ACTIVATE, {"x": dense.view.name}, dense.view, activation=list(activation))
+    graph.made[result.view] = list(activation), x
     return result
+
+
+def apply(graph: Builder, x: Tensor, function: str, constant: float = 1.0) -> Tensor:
+    """One of the `math` op's functions."""
+    dense = graph.dense(x)
+    result = graph.emit(Kind.MATH, {"x": dense.view.name}, dense.view, function=[function, float(constant)])
+    graph.made[result.view] = [function], x
+    return result
+
+
+def _input_of(graph: Builder, result: Tensor | None, *function: Any) -> Tensor | None:
+    """What `result` was made from, if this function made it. Older files spell one activation out as several ops."""
+    (name, *constants), source = graph.made.get(result.view, ([""], None)) if result else ([""], None)
+    return source if name == function[0] and np.allclose(constants, function[1:]) else None
+
+
+def _self_gated(graph: Builder, x: Tensor, gate: Tensor) -> Tensor | None:
+    """`x * gate(x)` as one activation, where there is one."""
+    plain, factor = Tensor(x.view), x.factor * gate.factor
+    if (source := _input_of(graph, gate, "sigmoid")) and source.view == x.view:
+        return Tensor(activate(graph, plain, "swish", source.factor).view, factor)
+    if _input_of(graph, gate, "hard_sigmoid", 1 / 6, 0.5) == plain:
+        return Tensor(activate(graph, plain, "hard_swish").view, factor)
+    if (source := _input_of(graph, gate, "clip", 0, 6)) and source.factor == 1:
+        shifted = _input_of(graph, source, "plus", 3)
+        return Tensor(activate(graph, plain, "hard_swish").view, 6 * factor) if shifted == plain else None
+    erf = _input_of(graph, gate, "plus", 1)
+    source = _input_of(graph, erf, "erf") if erf and erf.factor == 1 else None
+    if source and source.view == x.view and math.isclose(source.factor, 0.5**0.5, rel_tol=1e-3):
+        return Tensor(activate(graph, plain, "gelu").view, 2 * factor)
+    return None
 
 
 def _aligned(graph: Builder, a: Value, b: Value) -> tuple[View, Tensor, Tensor]:
@@ -41,52 +71,59 @@ def add(graph: Builder, a: Value, b: Value) -> Tensor:
     for x, other in ((a, b), (b, a)):
         if not isinstance(other, Tensor) and not np.any(other) and np.broadcast_shapes(x.shape, other.shape) == x.shape:
             return x
+    offsets = [(x, other) for x, other in ((a, b), (b, a)) if isinstance(x, Tensor) and _is_scalar(other, x)]
     out, a, b = _aligned(graph, a, b)
     sizes = [graph.buffers[x.view.name].size if x.view.name in graph.buffers else 0 for x in (a, b)]
     if sizes == [out.size] * 2 and all(x.factor == 1 and x.view.same_walk(out) for x in (a, b)):
-        return graph.emit("activate", {"x": a.view.name, "residual": b.view.name}, out)
-    return graph.sum(out, [Term(out, x.view, None, x.factor) for x in sorted((a, b), key=lambda x: x.factor == 1)])
+        return graph.emit(Kind.ACTIVATE, {"x": a.view.name, "residual": b.view.name}, out)
+    result = graph.sum(out, [Term(out, x.view, None, x.factor) for x in sorted((a, b), key=lambda x: x.factor == 1)])
+    for x, offset in offsets:
+        graph.made[result.view] = ["plus", offset.item()], x
+    return result
 
 
 def multiply(graph: Builder, a: Value, b: Value) -> Tensor:
     for x, other in ((a, b), (b, a)):
         if isinstance(x, Tensor) and _is_scalar(other, x):
-            return Tensor(x.view, x.factor * float(np.ravel(other)[0]))
-        if isinstance(x, Tensor) and isinstance(other, Tensor) and other in graph.activated:  # x * gate(x)
-            (function, *constants), source = graph.activated[other]
-            if source.view == x.view and x.factor == 1 and function == "sigmoid":
-                return activate(graph, x, "swish", source.factor)
-            if source == x and function == "hard_sigmoid" and np.allclose(constants, [1 / 6, 0.5]):
-                return activate(graph, x, "hard_swish")
+            factor = x.factor * float(np.ravel(other)[0])
+            return Tensor(x.view, 1.0 if math.isclose(factor, 1, rel_tol=1e-7) else factor)
+        if isinstance(x, Tensor) and isinstance(other, Tensor) and (gated := _self_gated(graph, x, other)):
+            return gated
     out, a, b = _aligned(graph, a, b)
     return graph.sum(out, [Term(out, a.view, b.view, a.factor * b.factor)])
 
 
-def _negated(value: Value) -> Value:
+def negated(value: Value) -> Value:
     return Tensor(value.view, -value.factor) if isinstance(value, Tensor) else -value
+
+
+def subtract(graph: Builder, a: Value, b: Value) -> Tensor:
+    return add(graph, a, negated(b))
 
 
 def _divide(graph: Builder, node: Node) -> Tensor:
     a, b = node.inputs
-    return multiply(graph, a, elementwise(graph, node, b, "Reciprocal") if isinstance(b, Tensor) else 1 / b)
+    return multiply(graph, a, apply(graph, b, "power", -1) if isinstance(b, Tensor) else 1 / b)
 
 
 def _power(graph: Builder, node: Node) -> Tensor:
     x, exponent = node.inputs
     if not _is_scalar(exponent, x):
         raise Unsupported
-    return multiply(graph, x, x) if exponent == 2 else elementwise(graph, node, x, "Pow", a=exponent.item())
+    return multiply(graph, x, x) if exponent == 2 else apply(graph, x, "power", exponent.item())
 
 
 def _bound(graph: Builder, node: Node) -> Tensor:
-    if len(node.inputs) != 2:
-        raise Unsupported
-    x, limit = node.inputs if isinstance(node.inputs[0], Tensor) else node.inputs[::-1]
-    if not _is_scalar(limit, x):
-        raise Unsupported
-    return activate(
-        graph, x, "clip", *((limit.item(), _NO_LIMIT) if node.type == "Max" else (-_NO_LIMIT, limit.item()))
-    )
+    """Max or Min. Of two tensors, it is one of them plus the part of their difference that lies on one side of zero."""
+
+    def beyond(x: Tensor, limit: float) -> Tensor:
+        limit = float(np.clip(limit, -_NO_LIMIT, _NO_LIMIT))
+        return activate(graph, x, "clip", *((limit, _NO_LIMIT) if node.type == "Max" else (-_NO_LIMIT, limit)))
+
+    x, *others = sorted(node.inputs, key=lambda value: not isinstance(value, Tensor))
+    for other in others:
+        x = beyond(x, other.item()) if _is_scalar(other, x) else add(graph, x, beyond(subtract(graph, other, x), 0))
+    return x
 
 
 def _clip(graph: Builder, node: Node) -> Tensor:
@@ -100,81 +137,24 @@ def _prelu(graph: Builder, node: Node) -> Tensor:
     return add(graph, activate(graph, x, "clip", 0, _NO_LIMIT), below)
 
 
-def _switch(graph: Builder, node: Node) -> Tensor:
-    """A choice made at run time, as a blend. That is exact as long as both branches are finite."""
-    condition, a, b = node.inputs
-    if not all(isinstance(x, Tensor) or np.isfinite(x).all() for x in (a, b)):
-        raise Unsupported
-    cast = helper.make_node("Cast", ["x"], ["y"], node.proto.name, to=TensorProto.FLOAT)
-    (mask,) = segment(graph, Node(cast, [condition], {}, []))
-    return add(graph, multiply(graph, a, mask), multiply(graph, b, add(graph, _negated(mask), np.float32(1))))
-
-
-def _where(graph: Builder, node: Node) -> Tensor:
-    condition, *choices = node.inputs
-    if not all(isinstance(x, Tensor) or x.dtype == np.float32 for x in choices):
-        raise Unsupported
-    if isinstance(condition, Tensor):
-        return _switch(graph, node)
-    if not condition.any() and choices[1].shape == np.broadcast_shapes(*(x.shape for x in node.inputs)):
-        return choices[1]
-    masks = condition, ~condition
-    a, b = (
-        multiply(graph, value, mask) if isinstance(value, Tensor) else np.where(mask, value, 0)
-        for value, mask in zip(choices, masks, strict=True)
-    )
-    return add(graph, a, b)
-
-
-def _reduce(graph: Builder, node: Node) -> Tensor:
-    x = node.inputs[0]
-    axes = range(2, x.ndim) if node.type == "GlobalAveragePool" else node.setting(1, "axes")
-    if not axes and node.attrs.get("noop_with_empty_axes"):
-        raise Unsupported
-    axes = {axis % x.ndim for axis in axes or range(x.ndim)}
-    out = laid_out([1 if axis in axes else extent for axis, extent in enumerate(x.shape)], memory_order(x.view))
-    if node.type == "ReduceL2":
-        squares = graph.sum(out, [Term(broadcast(out, x.shape), x.view, x.view, x.factor**2)])
-        total = elementwise(graph, node, squares, "Sqrt")
-    else:
-        count = 1 if node.type == "ReduceSum" else math.prod(x.shape[axis] for axis in axes)
-        total = graph.sum(out, [Term(broadcast(out, x.shape), x.view, None, x.factor / count)])
-    if node.attrs.get("keepdims", 1):
-        return total
-    return graph.reshape(total, [extent for axis, extent in enumerate(x.shape) if axis not in axes])
-
-
-def _softmax(graph: Builder, node: Node) -> Tensor:
-    modern = any(opset.domain in ("", "ai.onnx") and opset.version >= 13 for opset in graph.opsets)
-    axis = node.attrs.get("axis", -1 if modern else 1) % node.inputs[0].ndim
-    if not modern and axis != node.inputs[0].ndim - 1:
-        raise Unsupported
-    x = graph.last(node.inputs[0], axis)
-    return graph.emit("softmax", {"x": x.view.name}, x.view, shape=[x.view.size // x.shape[axis], x.shape[axis]])
-
-
-def _is_nan(graph: Builder, node: Node) -> Value:
-    """PyTorch guards masked attention against rows that are masked whole, which an image's never are."""
-    if not any(op.kind == "softmax" and op.out == node.inputs[0].view.name for op in graph.ops):
-        raise Unsupported
-    return np.zeros(node.inputs[0].shape, bool)
-
-
 def _activation(function: str, **defaults: float) -> Rule:
     return lambda graph, node: activate(
         graph, node.inputs[0], function, *(node.attrs.get(key, value) for key, value in defaults.items())
     )
 
 
+def _function(name: str, constant: float = 1.0) -> Rule:
+    return lambda graph, node: apply(graph, node.inputs[0], name, node.attrs.get("alpha", constant))
+
+
 RULES: dict[str, Rule] = {
     "Add": lambda graph, node: add(graph, *node.inputs),
     "Sum": lambda graph, node: functools.reduce(functools.partial(add, graph), map(graph.tensor, node.inputs)),
-    "Sub": lambda graph, node: add(graph, node.inputs[0], _negated(node.inputs[1])),
-    "Neg": lambda graph, node: _negated(node.inputs[0]),
+    "Sub": lambda graph, node: subtract(graph, *node.inputs),
+    "Neg": lambda graph, node: negated(node.inputs[0]),
     "Mul": lambda graph, node: multiply(graph, *node.inputs),
     "Div": _divide,
     "Pow": _power,
-    "Where": _where,
     "Relu": _activation("clip", low=0, high=_NO_LIMIT),
     "LeakyRelu": _activation("leaky", alpha=0.01),
     "HardSigmoid": _activation("hard_sigmoid", alpha=0.2, beta=0.5),
@@ -189,12 +169,8 @@ RULES: dict[str, Rule] = {
     "Max": _bound,
     "Min": _bound,
     "PRelu": _prelu,
-    "Softmax": _softmax,
-    "LogSoftmax": lambda graph, node: elementwise(graph, node, _softmax(graph, node), "Log"),
-    "IsNaN": _is_nan,
-    **dict.fromkeys(("GlobalAveragePool", "ReduceL2", "ReduceMean", "ReduceSum"), _reduce),
-    **dict.fromkeys(
-        ("Abs", "Cos", "Elu", "Erf", "Exp", "Log", "Mish", "Reciprocal", "Sin", "Softplus", "Sqrt"),
-        lambda graph, node: elementwise(graph, node, node.inputs[0], node.type, a=node.attrs.get("alpha", 1.0)),
-    ),
+    "Abs": _activation("leaky", slope=-1),
+    "Sqrt": _function("power", 0.5),
+    "Reciprocal": _function("power", -1),
+    **{name: _function(name.lower()) for name in ("Cos", "Elu", "Erf", "Exp", "Log", "Mish", "Sin", "Softplus")},
 }

@@ -7,6 +7,7 @@ data moves when an op needs it in a particular order. That is how a channels-fir
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ import numpy as np
 import onnx
 
 from edge_tta_runtime.graph.ir import Buffer, Op, Term, View, dense_strides
+from edge_tta_runtime.graph.ops import Kind
 from edge_tta_runtime.info import Array, Layer, Parameter
 
 
@@ -51,6 +53,17 @@ class Node:
     @property
     def type(self) -> str:
         return self.proto.op_type
+
+    @property
+    def place(self) -> str:
+        """Its name, with the PyTorch module that it comes from if the exporter noted that."""
+        notes = {entry.key.rpartition(".")[2]: entry.value for entry in self.proto.metadata_props}
+        classes, names = (re.findall("'([^']*)'", notes.get(key, "")) for key in ("class_hierarchy", "name_scopes"))
+        text = f"node {self.proto.name or self.proto.output[0]!r}"
+        if len(classes) != len(names) or len(names) < 2:
+            return text
+        name = names[-2].partition(".")[2] if classes[0].endswith(".Traceable") else names[-2]
+        return f"{text} of the {classes[-2].rpartition('.')[2]}" + f" {name!r}" * bool(name)
 
     def input(self, index: int) -> Value:
         return self.inputs[index] if index < len(self.inputs) else None
@@ -99,9 +112,13 @@ class Builder:
     parameters: dict[str, Parameter] = field(default_factory=dict)
     layers: dict[str, Layer] = field(default_factory=dict)
     statistics: dict[str, tuple[Array, Array]] = field(default_factory=dict)
-    activated: dict[Tensor, tuple[list[Any], Tensor]] = field(default_factory=dict)  # result: (activation, input)
+    made: dict[View, tuple[list[Any], Tensor]] = field(default_factory=dict)  # result: (function, its input)
     _copies: dict[tuple[Tensor, tuple[int, ...]], Tensor] = field(default_factory=dict)
     _known: dict[tuple[Any, ...], str] = field(default_factory=dict)
+
+    @property
+    def opset(self) -> int:
+        return max(each.version for each in self.opsets if each.domain in ("", "ai.onnx"))
 
     def buffer(self, size: int, type: str = "real") -> str:
         name = f"#{len(self.buffers)}"
@@ -143,14 +160,14 @@ class Builder:
         self.layers[name] = Layer(name, kind, int(channels), int(input_size), **details)
         return name
 
-    def emit(self, kind: str, inputs: dict[str, str], view: View, **attrs: Any) -> Tensor:
+    def emit(self, kind: Kind, inputs: dict[str, str], view: View, **attrs: Any) -> Tensor:
         """Adds an op whose output fills a new buffer, and returns `view` on that buffer."""
         self.ops.append(Op(kind, inputs, {"out": self.buffer(view.size)}, attrs))
         return Tensor(view._replace(name=self.ops[-1].out))
 
     def sum(self, view: View, terms: Sequence[Term], disjoint: bool = False) -> Tensor:
         """`disjoint` promises that the terms write each element exactly once."""
-        result = self.emit("sum", {}, view, **({"disjoint": True} if disjoint else {}))
+        result = self.emit(Kind.SUM, {}, view, **({"disjoint": True} if disjoint else {}))
         self.ops[-1].terms = tuple(terms)
         return result
 

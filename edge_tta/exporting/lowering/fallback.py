@@ -9,28 +9,13 @@ import onnx
 from onnx import helper, numpy_helper
 
 from edge_tta_runtime.graph.ir import Op, View
+from edge_tta_runtime.graph.ops import Kind
 from edge_tta_runtime.graph.segments import open_session
 from edge_tta_runtime.info import Array
 
 from .builder import Builder, Node, Tensor, Value
 
 _IR_VERSION = 10  # the newest that the oldest supported ONNX Runtime reads
-
-# The slopes of element-wise operators, from their input `x`, their output `y` and their one constant `a`.
-_SLOPES = {
-    "Abs": "s = Sign(x)",
-    "Cos": "t = Sin(x) s = Neg(t)",
-    "Elu": "t = Add(y, a) c = Greater(x, zero) s = Where(c, one, t)",
-    "Erf": "t = Mul(x, x) u = Neg(t) v = Exp(u) k = Constant<value_float=1.12837917>() s = Mul(k, v)",
-    "Exp": "s = Identity(y)",
-    "Log": "s = Reciprocal(x)",
-    "Mish": "p = Softplus(x) t = Tanh(p) u = Mul(t, y) v = Sub(x, u) g = Sigmoid(x) w = Mul(v, g) s = Add(t, w)",
-    "Pow": "e = Sub(a, one) t = Pow(x, e) s = Mul(a, t)",
-    "Reciprocal": "t = Mul(y, y) s = Neg(t)",
-    "Sin": "s = Cos(x)",
-    "Softplus": "s = Sigmoid(x)",
-    "Sqrt": "t = Add(y, y) u = Reciprocal(t) c = Greater(y, zero) s = Where(c, u, zero)",
-}
 
 
 def _dtype(graph: Builder, x: Tensor) -> np.dtype:
@@ -77,33 +62,14 @@ def fold(graph: Builder, node: Node) -> list[Value]:
     return runner(graph, node, {})({})
 
 
-def _stored(graph: Builder, model: bytes) -> str:
-    return graph.constant(np.frombuffer(model, np.uint8))
-
-
 def segment(graph: Builder, node: Node) -> list[Tensor]:
     """Any operator whose results have fixed shapes. No gradient can pass through it."""
     tensors = {index: graph.contiguous(value) for index, value in enumerate(node.inputs) if isinstance(value, Tensor)}
     fed = {index: np.ones(x.shape, _dtype(graph, x)) for index, x in tensors.items()}
     results = runner(graph, node, fed)(fed)
-    inputs = {"model": _stored(graph, _model(graph, node, fed, results))}
+    inputs = {"model": graph.constant(np.frombuffer(_model(graph, node, fed, results), np.uint8))}
     inputs.update({f"x{index}": x.view.name for index, x in tensors.items()})
     names = [graph.buffer(y.size, "real" if y.dtype == np.float32 else y.dtype.name) for y in results]
     outputs = {f"y{index}": name for index, name in enumerate(names)}
-    graph.ops.append(Op("onnx", inputs, outputs, {"type": node.type, "node": node.proto.name}))
+    graph.ops.append(Op(Kind.ONNX, inputs, outputs, {"type": node.type, "node": node.place}))
     return [Tensor(View.of(name, y.shape)) for name, y in zip(names, results, strict=True)]
-
-
-def elementwise(graph: Builder, node: Node, x: Tensor, operator: str, a: float = 1.0) -> Tensor:
-    """An operator in the table of slopes. It runs on its buffer flat, whatever the layout."""
-    x = graph.dense(x)
-    call = {"Pow": "Pow(x, a)", "Elu": f"Elu<alpha={a:e}>(x)"}.get(operator, f"{operator}(x)")
-
-    def model(result: str, body: str) -> str:
-        text = f"""<ir_version: {_IR_VERSION}, opset_import: ["" : 18]>
-            segment (float[{x.view.size}] x) => (float[{x.view.size}] {result})
-            <float a = {{{a:.9e}}}, float zero = {{0.0}}, float one = {{1.0}}> {{ y = {call} {body} }}"""
-        return _stored(graph, onnx.parser.parse_model(text).SerializeToString())
-
-    inputs = {"model": model("y", ""), "slope": model("s", _SLOPES[operator]), "x0": x.view.name}
-    return graph.emit("onnx", inputs, x.view, type=operator, node=node.proto.name)

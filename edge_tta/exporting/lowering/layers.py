@@ -1,4 +1,4 @@
-"""Rules for the operators that have weights or windows: convolutions, matrix products, norms and max pooling."""
+"""Rules for the operators that have weights: convolutions, matrix products and norms."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from edge_tta_runtime.graph import weights as layouts
 from edge_tta_runtime.graph.ir import Term, View
+from edge_tta_runtime.graph.ops import Kind
 
 from .arithmetic import add, multiply
 from .builder import Builder, Node, Rule, Tensor, Unsupported, Value, broadcast, laid_out, memory_order
@@ -33,17 +34,19 @@ def _window(node: Node, sizes: Sequence[int], kernel: Sequence[int]) -> tuple[di
     rank, mode = len(sizes), node.attrs.get("auto_pad", b"NOTSET")
     strides, dilations = (node.attrs.get(key, [1] * rank) for key in ("strides", "dilations"))
     pads, extra = node.attrs.get("pads", [0] * 2 * rank), node.attrs.get("output_padding", [0] * rank)
-    if "output_shape" in node.attrs or (node.type == "ConvTranspose" and mode.startswith(b"SAME")):
-        raise Unsupported
+    transposed, wanted = node.type == "ConvTranspose", node.attrs.get("output_shape")
     padding, outputs = [], []
     for axis, (size, stride) in enumerate(zip(sizes, strides, strict=True)):
         span, before, total = (kernel[axis] - 1) * dilations[axis] + 1, pads[axis], pads[axis] + pads[axis + rank]
-        if mode.startswith(b"SAME"):
+        spread = (size - 1) * stride + span + extra[axis]  # of a transposed convolution, before its padding comes off
+        if wanted or mode.startswith(b"SAME"):
             total = max((-(-size // stride) - 1) * stride + span - size, 0)
-            before = total // 2 if mode == b"SAME_UPPER" else total - total // 2
+            if transposed:
+                total = spread - (wanted[axis - rank] if wanted else min(size * stride, spread))
+            before = max(total // 2 if mode == b"SAME_UPPER" else total - total // 2, 0)
         count = (size + total - span) // stride + 1
-        if node.type == "ConvTranspose":
-            count = (size - 1) * stride + span + extra[axis] - total
+        if transposed:
+            count = spread - total
         elif node.attrs.get("ceil_mode") and (size + total - span) % stride and count * stride < size + before:
             count += 1
         padding.append(before)
@@ -69,10 +72,10 @@ def _weighted(graph: Builder, x: Tensor, weights: Value, bias: Value, origin: st
         inputs["weight_scale"] = graph.constant(scale)
     inputs["weights"] = graph.constant(layouts.pack(weights, attrs["groups"], attrs["transposed"]))
     layer = graph.layer(origin, "linear" if weights.ndim == 2 else "conv", attrs["to"][2], x.view.size)
-    return graph.emit("conv", inputs, out, layer=layer, **attrs)
+    return graph.emit(Kind.CONV, inputs, out, layer=layer, **attrs)
 
 
-def _slide(graph: Builder, node: Node, kernel: Sequence[int], channels: int) -> tuple[Tensor, View, dict[str, Any]]:
+def slide(graph: Builder, node: Node, kernel: Sequence[int], channels: int) -> tuple[Tensor, View, dict[str, Any]]:
     x = _frame(graph, node.inputs[0])
     window, sizes = _window(node, node.inputs[0].shape[2:], kernel)
     out = laid_out([1, channels, *sizes], [0, *range(2, 2 + len(sizes)), 1])
@@ -81,20 +84,10 @@ def _slide(graph: Builder, node: Node, kernel: Sequence[int], channels: int) -> 
 
 def _conv(graph: Builder, node: Node) -> Tensor:
     weights, groups, transposed = node.inputs[1], node.attrs.get("group", 1), node.type == "ConvTranspose"
-    x, out, attrs = _slide(
-        graph, node, weights.shape[2:], weights.shape[1] * groups if transposed else weights.shape[0]
-    )
+    x, out, attrs = slide(graph, node, weights.shape[2:], weights.shape[1] * groups if transposed else weights.shape[0])
     return _weighted(
         graph, x, weights, node.input(2), node.origins[1], out, groups=groups, transposed=transposed, **attrs
     )
-
-
-def _max_pool(graph: Builder, node: Node) -> Tensor:
-    kernel = node.attrs.get("kernel_shape", node.inputs[0].shape[2:])
-    if math.prod(kernel) > 256:
-        raise Unsupported
-    x, out, attrs = _slide(graph, node, kernel, node.inputs[0].shape[1])
-    return graph.emit("max_pool", {"x": x.view.name}, out, **attrs)
 
 
 def _flipped(value: Value) -> Value:
@@ -154,7 +147,7 @@ def _batch_norm(graph: Builder, node: Node) -> Tensor:
     origin = node.origins[3 if node.origins[3].endswith(".running_mean") else 1]
     inputs, attrs = _affine(graph, node, x, "batch_norm", x.shape[1], origin)
     graph.statistics[attrs["layer"]] = mean, var
-    return graph.emit("norm", inputs, x.view, groups=0, **attrs)
+    return graph.emit(Kind.NORM, inputs, x.view, groups=0, **attrs)
 
 
 def _group_norm(graph: Builder, node: Node) -> Tensor:
@@ -162,21 +155,19 @@ def _group_norm(graph: Builder, node: Node) -> Tensor:
     if x.shape[0] != 1 or math.prod(node.inputs[1].shape) != x.shape[1]:
         raise Unsupported
     inputs, attrs = _affine(graph, node, x, "group_norm", x.shape[1], node.origins[1])
-    return graph.emit("norm", inputs, x.view, groups=node.attrs.get("num_groups", x.shape[1]), **attrs)
+    return graph.emit(Kind.NORM, inputs, x.view, groups=node.attrs.get("num_groups", x.shape[1]), **attrs)
 
 
 def _layer_norm(graph: Builder, node: Node) -> Tensor:
     axis = node.attrs.get("axis", -1) % node.inputs[0].ndim
     x = graph.last(node.inputs[0], -1) if axis == node.inputs[0].ndim - 1 else graph.contiguous(node.inputs[0])
     inputs, attrs = _affine(graph, node, x, "layer_norm", math.prod(x.shape[axis:]), node.origins[1])
-    return graph.emit("layer_norm", inputs, x.view, **attrs)
+    return graph.emit(Kind.LAYER_NORM, inputs, x.view, **attrs)
 
 
 RULES: dict[str, Rule] = {
     "Conv": _conv,
     "ConvTranspose": _conv,
-    "MaxPool": _max_pool,
-    "GlobalMaxPool": _max_pool,
     "MatMul": lambda graph, node: _product(graph, node.input(0), node.input(1), node.input(2), node.origins[1]),
     "Gemm": _gemm,
     "BatchNormalization": _batch_norm,

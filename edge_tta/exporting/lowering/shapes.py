@@ -80,6 +80,28 @@ def _gather(graph: Builder, node: Node) -> Tensor:
     return graph.reshape(picked, [*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]])
 
 
+def _gather_nd(graph: Builder, node: Node) -> Tensor:
+    """Where the indices form a grid, as in PyTorch's adaptive pooling, each axis is gathered by itself."""
+    x, indices = node.inputs
+    if isinstance(indices, Tensor) or node.attrs.get("batch_dims"):
+        raise Unsupported
+    *grid, depth = indices.shape
+    order: list[int] = []
+    for axis in range(depth):
+        index = indices[..., axis]
+        varies = [other for other in range(len(grid)) if np.ptp(index, axis=other).any()]
+        if set(varies) & set(order):
+            raise Unsupported
+        order += varies
+        picks = index[tuple(slice(None) if other in varies else 0 for other in range(len(grid)))]
+        x = along_axis(graph, x, axis, np.eye(x.shape[axis], dtype=np.float32)[np.ravel(picks)])
+    extents, rest = [grid[axis] for axis in order], x.shape[depth:]
+    constant = [axis for axis in range(len(grid)) if axis not in order]
+    x = graph.reshape(x, [*extents, *[1] * len(constant), *rest])
+    x = x.transposed([*np.argsort(order + constant).tolist(), *range(len(grid), x.ndim)])
+    return Tensor(broadcast(x.view, [*grid, *rest]), x.factor)
+
+
 def _pad(graph: Builder, node: Node) -> Tensor:
     x, pads = node.inputs[0], node.setting(1, "pads")
     axes = node.setting(3, "axes", range(x.ndim))
@@ -116,6 +138,22 @@ def _depth_to_space(graph: Builder, node: Node) -> Tensor:
     else:
         x = graph.reshape(x, [frames, side, side, channels, height, width]).transposed([0, 3, 4, 1, 5, 2])
     return graph.reshape(graph.dense(x, [0, 2, 3, 4, 5, 1]), [frames, channels, height * side, width * side])
+
+
+def _space_to_depth(graph: Builder, node: Node) -> Tensor:
+    x, side = node.inputs[0], node.attrs["blocksize"]
+    frames, channels, height, width = x.shape
+    x = graph.reshape(x, [frames, channels, height // side, side, width // side, side]).transposed([0, 3, 5, 1, 2, 4])
+    return graph.reshape(
+        graph.dense(x, [0, 4, 5, 1, 2, 3]), [frames, channels * side**2, height // side, width // side]
+    )
+
+
+def _tile(graph: Builder, node: Node) -> Tensor:
+    x, repeats = node.inputs[0], node.setting(1, "repeats")
+    spaced = graph.reshape(x, [extent for own in x.shape for extent in (1, own)])
+    view = broadcast(spaced.view, [extent for pair in zip(repeats, x.shape, strict=True) for extent in pair])
+    return graph.reshape(Tensor(view, spaced.factor), np.multiply(repeats, x.shape).tolist())
 
 
 def along_axis(graph: Builder, x: Tensor, axis: int, matrix: Array) -> Tensor:
@@ -190,7 +228,10 @@ RULES: dict[str, Rule] = {
     "SplitToSequence": _split,
     "Concat": lambda graph, node: concatenate(graph, node.inputs, node.attrs["axis"]),
     "Gather": _gather,
+    "GatherND": _gather_nd,
     "Pad": _pad,
+    "Tile": _tile,
+    "SpaceToDepth": _space_to_depth,
     "Expand": _expand,
     "DepthToSpace": _depth_to_space,
     "Cast": _cast,

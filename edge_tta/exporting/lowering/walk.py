@@ -13,12 +13,21 @@ from onnx import helper, numpy_helper
 from edge_tta_runtime.errors import InputError
 from edge_tta_runtime.graph.engine import GraphModel
 from edge_tta_runtime.graph.ir import Graph, Op, View, leading_to
+from edge_tta_runtime.graph.ops import Kind
 from edge_tta_runtime.info import Input, ModelInfo, Parameter
 
-from . import arithmetic, fallback, layers, shapes
+from . import arithmetic, conditions, fallback, layers, pooling, reductions, shapes
 from .builder import Builder, Node, Tensor, Unsupported, Value, laid_out
 
-_RULES = {**arithmetic.RULES, **layers.RULES, **shapes.RULES}
+_RULES = {**arithmetic.RULES, **conditions.RULES, **layers.RULES, **pooling.RULES, **reductions.RULES, **shapes.RULES}
+TRACED = "traced from a module by edge-tta"  # as a model's doc string
+
+
+def way_round(model: onnx.ModelProto) -> str:
+    """What to do about a model that cannot be exported. The owner of a file may not have the module."""
+    if model.doc_string == TRACED:
+        return "`edge_tta.wrap` adapts any PyTorch module whole, without export"
+    return "Save the model again without that step, or give the PyTorch module that it was saved from"
 
 
 def live_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
@@ -51,6 +60,12 @@ def _shortcut(node: Node) -> list[Value] | None:
 
 
 def _apply(graph: Builder, node: Node) -> list[Value]:
+    if node.type != "Shape" and any(isinstance(value, pooling.Indices) for value in node.inputs):
+        return [pooling.use_indices(graph, node)]
+    if node.type != "Shape" and any(isinstance(value, conditions.Condition) for value in node.inputs):
+        with contextlib.suppress(Unsupported):
+            return [conditions.use(graph, node)]
+        node.inputs = conditions.as_booleans(graph, node)
     tensors = [value for value in node.inputs if isinstance(value, Tensor)]
     floats = all(fallback.is_float(graph, x) for x in tensors if node.type != "Where" or x is not node.inputs[0])
     results = _shortcut(node) if floats or node.type == "Shape" else None
@@ -74,7 +89,7 @@ def _feed(graph: Builder, spec: Input) -> tuple[str, Tensor]:
     rows = {"factor": 1 / (255 * std), "term": -mean / std}
     inputs = {"x": name, **{role: graph.constant(row.astype(np.float32)) for role, row in rows.items()}}
     view = laid_out([1, channels, height, width], [0, 2, 3, 1])
-    return name, graph.emit("pixels", inputs, view, shape=[height, width * channels])
+    return name, graph.emit(Kind.PIXELS, inputs, view, shape=[height, width * channels])
 
 
 def _run_nodes(graph: Builder, model: onnx.ModelProto, values: dict[str, Value]) -> None:
@@ -98,6 +113,8 @@ def _run_nodes(graph: Builder, model: onnx.ModelProto, values: dict[str, Value])
                 and values[names[1]].ndim == 2
             ):
                 names, outputs = [*names, bias], list(follower.output)
+        if proto.op_type == "MaxPool" and outputs[-1] not in readers:  # PyTorch asks for indices that nothing reads
+            del proto.output[1:]
         attrs = {attribute.name: helper.get_attribute_value(attribute) for attribute in proto.attribute}
         node = Node(
             proto,
@@ -110,8 +127,8 @@ def _run_nodes(graph: Builder, model: onnx.ModelProto, values: dict[str, Value])
         except Exception as error:
             reason = str(error).strip().partition("\n")[0]
             raise InputError(
-                f"cannot export the operator {proto.op_type} (node {proto.name!r}) for one frame at a time: {reason}. "
-                "`edge_tta.wrap` runs any PyTorch module without export"
+                f"cannot export the operator {proto.op_type} ({node.place}) for one frame at a time: {reason}. "
+                + way_round(model)
             ) from error
         result = values[outputs[0]]
         if names and (not isinstance(result, Tensor) or result.view.name in graph.parameters):
@@ -120,7 +137,7 @@ def _run_nodes(graph: Builder, model: onnx.ModelProto, values: dict[str, Value])
 
 def _features(ops: Sequence[Op], logits: str) -> Op | None:
     head = next(op for op in ops if logits in op.outputs.values())
-    return head if head.kind == "conv" and head.attrs["from"][:2] == [1, 1] else None
+    return head if head.kind == Kind.CONV and head.attrs["from"][:2] == [1, 1] else None
 
 
 def lower(model: onnx.ModelProto, info: ModelInfo, trainable: Mapping[str, Parameter]) -> GraphModel:
@@ -147,6 +164,8 @@ def lower(model: onnx.ModelProto, info: ModelInfo, trainable: Mapping[str, Param
     outputs, shapes_ = {}, {}
     for name in names:
         x = values[name]
+        if isinstance(x, Tensor) and x.ndim < 2:  # its last axis was squeezed away, or the frame's
+            x = graph.reshape(x, [1, x.view.size])
         if not isinstance(x, Tensor) or x.shape[:1] != (1,) or not fallback.is_float(graph, x):
             raise InputError(
                 f"the output {name!r} is not a float tensor with one row for each frame. Leave it out of the model"

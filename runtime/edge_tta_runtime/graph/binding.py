@@ -13,6 +13,7 @@ from ..info import Array
 from ..native import kernels
 from ..packing import rows_of
 from . import segments
+from .functions import bind_math
 from .ir import Op
 from .schedule import Layout, Schedule
 from .sums import bind_sum
@@ -226,6 +227,9 @@ class Program:
 
     def _bind_sum(self, op: Op) -> Iterable[Step]:
         return bind_sum(op, self.flat, self.frames, self._pool)
+
+    def _bind_math(self, op: Op) -> Iterable[Step]:
+        yield bind_math(self.flat(op.inputs["x"]), self.flat(op.out), *op.attrs["function"], "slope" in op.attrs)
 
     def _bind_onnx(self, op: Op) -> Iterable[Step]:
         inputs = [self.flat(name) for role, name in op.inputs.items() if role.startswith("x")]

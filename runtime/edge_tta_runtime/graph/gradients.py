@@ -7,8 +7,10 @@ from typing import NamedTuple
 
 from ..errors import InputError
 from ..packing import rows_of
+from .functions import FUNCTIONS
 from .fusion import TWO_SLOPES
 from .ir import Buffer, Op, Term, View
+from .ops import Kind
 
 _EXACT_SIZE = 1024  # operands up to this size are cheap to save exactly, and often matter a lot
 
@@ -24,7 +26,7 @@ class Saved(NamedTuple):
 
 class NoGradientRule(InputError):
     def __init__(self, op: Op) -> None:
-        super().__init__(f"the operator {op.attrs['type']} (node {op.attrs['node']!r}) has no gradient rule")
+        super().__init__(f"the operator {op.attrs['type']} ({op.attrs['node']}) has no gradient rule")
         self.op = op
 
 
@@ -44,11 +46,12 @@ class Tape:
         self.backward: list[Op] = []
         self._moving = set(trainable)
         for op in ops:
-            if self._moving.intersection(op.reads()):
+            is_flat = op.kind == Kind.MATH and FUNCTIONS[op.attrs["function"][0]].slope is None
+            if self._moving.intersection(op.reads()) and not is_flat:
                 self._moving.update(name for name in op.outputs.values() if buffers[name].type in ("real", "float32"))
         self._gradients = {name: gradient_name(name) for name in outputs if name in self._moving}
         self.buffers.update({seed: buffers[name] for name, seed in self._gradients.items()})
-        self._recalled: dict[tuple[str, str], str] = {}
+        self._recalled: dict[tuple[str, str, bool], str] = {}
         stages = []
         for op in reversed(ops):
             op = op.copy()
@@ -77,15 +80,16 @@ class Tape:
         """Saves a buffer just before the op in hand (or after it), and returns its copy in the backward pass."""
         if name not in self.buffers:
             return name
-        if (name, layer) not in self._recalled:
-            size = self.buffers[name].size
-            pack = Op("pack", {"x": name}, {})
-            bits = 32 if size <= _EXACT_SIZE else min_bits
+        size = self.buffers[name].size
+        bits = 32 if size <= _EXACT_SIZE else min_bits
+        key = name, layer, bits == 32
+        if key not in self._recalled:
+            pack = Op(Kind.PACK, {"x": name}, {})
             saved = self.save(pack, "saved", Saved("values", rows_of(size), layer, bits))
             (self._after if after else self._before).append(pack)
-            self._recalled[name, layer] = self.like(name)
-            self.backward.append(Op("unpack", {"saved": saved}, {"out": self._recalled[name, layer]}))
-        return self._recalled[name, layer]
+            self._recalled[key] = self.like(name)
+            self.backward.append(Op(Kind.UNPACK, {"saved": saved}, {"out": self._recalled[key]}))
+        return self._recalled[key]
 
     def run_before(self, op: Op) -> None:
         self._before.append(op)
@@ -103,21 +107,23 @@ class Tape:
             return
         if target in self._gradients:
             total = self.like(target)
-            self.backward.append(Op("activate", {"x": gradient, "residual": self._gradients[target]}, {"out": total}))
+            self.backward.append(
+                Op(Kind.ACTIVATE, {"x": gradient, "residual": self._gradients[target]}, {"out": total})
+            )
             gradient = total
         self._gradients[target] = gradient
 
     def add_terms(self, target: str, terms: Sequence[Term]) -> None:
         if target in self.trainable:
             name = gradient_name(target)
-            self.backward.append(Op("sum", {"base": name}, {"out": name}, terms=tuple(terms)))
+            self.backward.append(Op(Kind.SUM, {"base": name}, {"out": name}, terms=tuple(terms)))
             return
         (out, a, b, factor, _), size = terms[0], self.buffers[target].size
         same = len(terms) == 1 and b is None and factor == 1 and out.covers(size) and out.same_walk(a)
         if same and self.buffers[a.name].size == size:
             self.pass_on(a.name, target)
         else:
-            self.emit(Op("sum", {}, {}, terms=tuple(terms)), target, "base")
+            self.emit(Op(Kind.SUM, {}, {}, terms=tuple(terms)), target, "base")
 
 
 def _flipped(view: View) -> View:
@@ -148,11 +154,11 @@ def _conv(tape: Tape, op: Op, gradient: str) -> None:
         tape.add_terms(op.inputs["bias"], [Term(spread, View.of(gradient, spread.shape))])
     if tape.wants(op.inputs.get("parameter")):
         inputs = {"x": tape.recall(x, 4, attrs["layer"]), "gradient": gradient}
-        tape.backward.append(Op("weight_gradient", inputs, {"out": gradient_name(op.inputs["parameter"])}, attrs))
+        tape.backward.append(Op(Kind.WEIGHT_GRADIENT, inputs, {"out": gradient_name(op.inputs["parameter"])}, attrs))
     tape.pass_on(gradient, op.inputs.get("residual"))
     if tape.wants(x):
         weights = {role: name for role, name in op.inputs.items() if role in ("weights", "weight_scale", "parameter")}
-        tape.emit(Op("conv_backward", {"x": gradient, **weights}, {}, attrs), x, "residual")
+        tape.emit(Op(Kind.CONV_BACKWARD, {"x": gradient, **weights}, {}, attrs), x, "residual")
 
 
 def _affine_backward(tape: Tape, op: Op, backward: Op) -> None:
@@ -180,7 +186,7 @@ def _norm(tape: Tape, op: Op, gradient: str) -> None:
         inputs["mask"] = tape.save(op, "mask", Saved("mask", shape, op.attrs["layer"]))
     if op.attrs["groups"]:
         inputs["moments"] = tape.save(op, "moments", Saved("floats", (4, shape[1]), op.attrs["layer"]))
-    _affine_backward(tape, op, Op("norm_backward", inputs, {}, op.attrs))
+    _affine_backward(tape, op, Op(Kind.NORM_BACKWARD, inputs, {}, op.attrs))
 
 
 def _layer_norm(tape: Tape, op: Op, gradient: str) -> None:
@@ -190,7 +196,7 @@ def _layer_norm(tape: Tape, op: Op, gradient: str) -> None:
         "saved": tape.save(op, "saved", Saved("values", shape, layer, 4)),
         "inverses": tape.save(op, "inverses", Saved("floats", (shape[0], 1), layer)),
     }
-    _affine_backward(tape, op, Op("layer_norm_backward", inputs, {}, op.attrs))
+    _affine_backward(tape, op, Op(Kind.LAYER_NORM_BACKWARD, inputs, {}, op.attrs))
 
 
 def _activate(tape: Tape, op: Op, gradient: str) -> None:
@@ -198,7 +204,7 @@ def _activate(tape: Tape, op: Op, gradient: str) -> None:
         role, kind = ("mask", "mask") if op.attrs["activation"][0] in TWO_SLOPES else ("saved", "values")
         saved = tape.save(op, role, Saved(kind, rows_of(tape.buffers[op.out].size), min_bits=4))
         tape.backward.append(
-            Op("activate_backward", {"gradient": gradient, role: saved}, {"out": tape.like(op.out)}, op.attrs)
+            Op(Kind.ACTIVATE_BACKWARD, {"gradient": gradient, role: saved}, {"out": tape.like(op.out)}, op.attrs)
         )
         gradient = tape.backward[-1].out
     tape.pass_on(gradient, op.inputs["x"])
@@ -207,32 +213,43 @@ def _activate(tape: Tape, op: Op, gradient: str) -> None:
 
 def _softmax(tape: Tape, op: Op, gradient: str) -> None:
     inputs = {"gradient": gradient, "y": tape.recall(op.out, 8, after=True)}
-    tape.emit(Op("softmax_backward", inputs, {}, op.attrs), op.inputs["x"])
+    tape.emit(Op(Kind.SOFTMAX_BACKWARD, inputs, {}, op.attrs), op.inputs["x"])
 
 
 def _max_pool(tape: Tape, op: Op, gradient: str) -> None:
     winners = tape.save(op, "winners", Saved("bytes", (tape.buffers[op.out].size, 1)))
-    tape.emit(Op("max_pool_backward", {"gradient": gradient, "winners": winners}, {}, op.attrs), op.inputs["x"])
+    tape.emit(Op(Kind.MAX_POOL_BACKWARD, {"gradient": gradient, "winners": winners}, {}, op.attrs), op.inputs["x"])
+
+
+def _math(tape: Tape, op: Op, gradient: str) -> None:
+    x, slope = op.inputs["x"], tape.like(op.out)
+    tape.backward.append(Op(Kind.MATH, {"x": tape.recall(x, 32)}, {"out": slope}, {**op.attrs, "slope": True}))
+    _chain(tape, x, gradient, slope)
+
+
+def _chain(tape: Tape, x: str, gradient: str, slope: str) -> None:
+    flat = View.of("", [tape.buffers[x].size])
+    tape.add_terms(x, [Term(flat, flat._replace(name=gradient), flat._replace(name=slope))])
 
 
 def _onnx(tape: Tape, op: Op, gradient: str) -> None:
-    """An element-wise operator brings a second ONNX model, which gives its slope."""
+    """In a version 1 bundle, an element-wise operator brings a second ONNX model, which gives its slope."""
     if "slope" not in op.inputs:
         raise NoGradientRule(op)
     x, slope = op.inputs["x0"], tape.like(op.out)
     tape.buffers[slope] = tape.buffers[x]
-    tape.run_before(Op("onnx", {"model": op.inputs["slope"], "x0": x}, {"out": slope}, op.attrs))
-    flat = View.of("", [tape.buffers[x].size])
-    tape.add_terms(x, [Term(flat, flat._replace(name=gradient), flat._replace(name=tape.recall(slope, 32)))])
+    tape.run_before(Op(Kind.ONNX, {"model": op.inputs["slope"], "x0": x}, {"out": slope}, op.attrs))
+    _chain(tape, x, gradient, tape.recall(slope, 32))
 
 
-_RULES: dict[str, Callable[[Tape, Op, str], None]] = {
-    "activate": _activate,
-    "conv": _conv,
-    "layer_norm": _layer_norm,
-    "max_pool": _max_pool,
-    "norm": _norm,
-    "onnx": _onnx,
-    "softmax": _softmax,
-    "sum": _sum,
+_RULES: dict[Kind, Callable[[Tape, Op, str], None]] = {
+    Kind.ACTIVATE: _activate,
+    Kind.CONV: _conv,
+    Kind.LAYER_NORM: _layer_norm,
+    Kind.MATH: _math,
+    Kind.MAX_POOL: _max_pool,
+    Kind.NORM: _norm,
+    Kind.ONNX: _onnx,
+    Kind.SOFTMAX: _softmax,
+    Kind.SUM: _sum,
 }

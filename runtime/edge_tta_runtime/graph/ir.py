@@ -10,6 +10,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from .ops import Kind
+
 
 def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
@@ -62,7 +64,7 @@ class Term(NamedTuple):
 class Op:
     """`inputs` and `outputs` map roles to names. A `sum` has `terms`, which it adds to `base` or to zero."""
 
-    kind: str
+    kind: Kind
     inputs: dict[str, str]
     outputs: dict[str, str]
     attrs: dict[str, Any] = field(default_factory=dict)
@@ -109,7 +111,7 @@ class Graph:
             return Term(view(*out), view(*a), view(*b) if b else None, factor, matmul)
 
         ops = [
-            Op(kind, reads, writes, attrs, tuple(term(*each) for each in terms))
+            Op(Kind(kind), reads, writes, attrs, tuple(term(*each) for each in terms))
             for kind, reads, writes, attrs, terms in data["ops"]
         ]
         buffers = {name: Buffer(*entry) for name, entry in data["buffers"].items()}

@@ -16,23 +16,9 @@ from .arena import Life
 from .fusion import fuse
 from .gradients import Saved, Tape, gradient_name
 from .ir import Graph, Op, leading_to
+from .ops import SPECS, Kind
 
 _BF16_SIZE = 4096  # smaller buffers stay in 32 bits: they cost little, and include every pooled feature
-
-# The inputs that an op's output may overwrite, best first.
-_IN_PLACE: dict[str, tuple[str, ...]] = {
-    "activate": ("x", "residual"),
-    "activate_backward": ("gradient",),
-    "conv": ("residual",),
-    "conv_backward": ("residual",),
-    "layer_norm": ("x",),
-    "layer_norm_backward": ("gradient", "addend"),
-    "norm": ("x", "residual"),
-    "norm_backward": ("gradient", "addend"),
-    "softmax": ("x",),
-    "softmax_backward": ("gradient",),
-    "sum": ("base",),
-}
 
 
 @dataclass(frozen=True)
@@ -76,8 +62,14 @@ class Schedule:
                 self.transposed_weights[name] = weights.transposed_shape(packed, op.attrs["from"][2], op.attrs["to"][2])
                 self._transposed_bytes[name] = math.prod(self.transposed_weights[name]) * packed.itemsize
         # The caller's reads and writes are steps too.
-        feed = Op("feed", {}, graph.inputs)
-        self._steps = [feed, *self.forward, Op("fetch", self.outputs, {}), Op("feed", {}, self.seeds), *self.backward]
+        feed = Op(Kind.FEED, {}, graph.inputs)
+        self._steps = [
+            feed,
+            *self.forward,
+            Op(Kind.FETCH, self.outputs, {}),
+            Op(Kind.FEED, {}, self.seeds),
+            *self.backward,
+        ]
         self._lives: dict[str, Life] = {}
         for step, op in enumerate(self._steps):
             for name in (*op.reads(), *op.outputs.values()):
@@ -85,7 +77,7 @@ class Schedule:
         # Sums that revisit an element would lose too much in 16 bits.
         self._wide = {op.out for op in self._steps if any(term.out.repeats for term in op.terms)}
         self._wide.update(
-            name for op in self._steps if op.kind == "onnx" for name in (*op.reads(), *op.outputs.values())
+            name for op in self._steps if SPECS[op.kind].float32 for name in (*op.reads(), *op.outputs.values())
         )
         self._wide.update(graph.inputs.values(), self.outputs.values(), self.seeds.values())
         self._placed: dict[tuple[int, bool], tuple[dict[str, int], Array]] = {}
@@ -100,7 +92,7 @@ class Schedule:
         heirs = []
         for step, op in enumerate(self._steps):
             reads = list(op.reads())
-            for old in (op.inputs.get(role, "") for role in _IN_PLACE.get(op.kind, ())):
+            for old in (op.inputs.get(role, "") for role in SPECS[op.kind].in_place):
                 dies = old in sizes and self._lives[old].last == step and reads.count(old) == 1
                 if dies and sizes[old] == sizes.get(op.outputs.get("out", "")):
                     heirs.append((op.out, old))

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ..errors import InputError
 from ..info import Array
 
 INSTALL = 'pip install "edge-tta[onnxruntime]"'
@@ -16,7 +17,12 @@ SESSION_BYTES = 1 << 18
 
 def open_session(model: bytes) -> Any:
     """A session with no threads and no arena of its own, so it shares nothing with a host program's sessions."""
-    import onnxruntime
+    try:
+        import onnxruntime
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"this model has an operator that runs on ONNX Runtime, which is not installed. Run {INSTALL}"
+        ) from error
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = options.inter_op_num_threads = 1

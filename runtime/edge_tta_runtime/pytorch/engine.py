@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..engine import Batch, Plan, Recording, Statistics
 from ..info import Array, ModelInfo
+from ..packing import fit_keep, saved_bits
 from . import heap
 from .footprint import Footprint
 from .network import Network
@@ -122,15 +123,9 @@ class TorchEngine:
     def _fitted(self, keep: Mapping[str, float], frames: int, planned_frames: int) -> dict[str, float]:
         """`keep`, scaled down if it would save more than the plan has room for."""
         bits, planned = self.plan.storage
-        layers = [layer for layer in self._prunable if layer in keep]
-        sizes, ratios = np.array([self._prunable[name] for name in layers]), np.array([keep[name] for name in layers])
-
-        def saved_bits(ratios: Array | float) -> float:
-            return float(np.sum(sizes * np.minimum(bits * ratios + 1, bits)))
-
-        room = saved_bits(planned) * planned_frames / frames * (1 + 1e-6)
-        factor = next((factor for factor in 0.97 ** np.arange(200) if saved_bits(factor * ratios) <= room), 0.0)
-        return dict(zip(layers, (factor * ratios).tolist(), strict=True))
+        sizes = {layer: size for layer, size in self._prunable.items() if layer in keep}
+        room = saved_bits(sizes, dict.fromkeys(sizes, planned), bits) * planned_frames / frames * (1 + 1e-6)
+        return fit_keep({layer: keep[layer] for layer in sizes}, lambda ratios: saved_bits(sizes, ratios, bits) <= room)
 
     def _allow(self, saving: bool) -> None:
         if self._device.type == "cpu":

@@ -42,14 +42,22 @@ def _copied(module: nn.Module, device: torch.device) -> nn.Module:
     return own
 
 
-def _named(returned: Any, frames: int) -> dict[str, Tensor]:
-    if isinstance(returned, Mapping):
-        named = dict(returned)
-        if "logits" not in named and "out" in named:
-            named["logits"] = named.pop("out")
-    else:
-        named = {"logits": returned[0] if isinstance(returned, tuple | list) and returned else returned}
-    return {name: value for name, value in named.items() if isinstance(value, Tensor) and value.shape[:1] == (frames,)}
+def named_outputs(result: Any) -> dict[str, Tensor]:
+    """What a module returns, by name. The answer comes first, as `logits`: it has that name or `out`, or is first."""
+    if isinstance(result, Tensor):
+        return {"logits": result}
+    found = dict(result) if isinstance(result, Mapping) else {f"output{i}": value for i, value in enumerate(result)}
+    found = {name: value for name, value in found.items() if isinstance(value, Tensor) and name != "aux"}
+    if not found:
+        raise InputError("the model returns no tensor. It must return its logits, alone or in a dict")
+    return {"logits": found.pop(next(name for name in ("logits", "out", *found) if name in found)), **found}
+
+
+def _by_frame(returned: Any, frames: int) -> dict[str, Tensor]:
+    named = named_outputs(returned)
+    if named["logits"].ndim < 2:  # its last axis was squeezed away, or the frame's
+        named["logits"] = named["logits"].reshape(frames, -1)
+    return {name: value for name, value in named.items() if value.shape[:1] == (frames,)}
 
 
 class Network:
@@ -111,7 +119,7 @@ class Network:
 
     def __call__(self, arguments: list[Tensor], features: bool = False) -> dict[str, Tensor]:
         if not (features and self.head is not None):
-            outputs = _named(self.module(*arguments), len(arguments[0]))
+            outputs = _by_frame(self.module(*arguments), len(arguments[0]))
             if self.undone in _INVERSES:
                 outputs["logits"] = _INVERSES[self.undone](outputs["logits"])
             return outputs

@@ -143,7 +143,7 @@ def describe(network: Network, labels: Sequence[str] | None, name: str) -> tuple
         )
     survey, outputs = _first_run(network)
     if "logits" not in outputs:
-        raise InputError("the module must return logits: as a tensor, or in a dict under the key 'logits' or 'out'")
+        raise InputError("the module's output has no row for each frame. Return the logits with the batch's axis first")
     shapes = {key: tuple(value.shape[1:]) for key, value in outputs.items() if value.is_floating_point()}
     logits = outputs["logits"]
     network.undone = survey.final_activation(logits)

@@ -112,7 +112,7 @@ class Tape(TorchFunctionMode):
         """For a layer's input, which its keep ratio applies to."""
         self.prunable[self._layer] += tensor.numel()
         storage = self._storage._replace(keep=self._keep.get(self._layer, self._storage.keep))
-        if storage.bits * storage.keep + 1 >= storage.bits:  # dense is no larger
+        if not storage.sparse:
             storage = storage._replace(keep=1.0)
         pack = saved.exact if storage == Storage() else functools.partial(saved.packed, storage=storage)
         held = self._held(tensor, pack)
