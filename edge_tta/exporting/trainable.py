@@ -27,6 +27,13 @@ def unshare(graph: onnx.GraphProto) -> None:
             stored[node.output[0]] = graph.initializer[-1]
             graph.initializer[-1].name = node.output[0]
             graph.node.remove(node)
+    norms = [node for node in graph.node if node.op_type in NORMS]
+    roles = {name: position for node in norms[::-1] for position, name in reversed(list(enumerate(node.input)))}
+    for node in norms:  # or name it twice, as a scale of ones and as a variance of ones
+        for position, name in enumerate(node.input):
+            if name in stored and roles[name] != position:
+                graph.initializer.append(stored[name])
+                node.input[position] = graph.initializer[-1].name = f"{node.output[0]}.{position}"
 
 
 def parameters(graph: onnx.GraphProto, learnt: Sequence[str] | None) -> list[Parameter]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -177,6 +177,16 @@ def along_axis(graph: Builder, x: Tensor, axis: int, matrix: Array) -> Tensor:
     return graph.sum(laid_out(shape, order), terms, disjoint=True)
 
 
+def _repeated(graph: Builder, x: Tensor, repeats: Mapping[int, int]) -> Tensor:
+    """Nearest upsampling by whole factors is one copy."""
+    pairs = [(extent, repeats.get(axis, 1)) for axis, extent in enumerate(x.shape)]
+    spaced = graph.reshape(x, [side for extent in x.shape for side in (extent, 1)])
+    source = broadcast(spaced.view, [side for pair in pairs for side in pair])
+    out = laid_out(source.shape, [2 * axis + half for axis in memory_order(x.view) for half in range(2)])
+    copy = graph.sum(out, [Term(out, source, None, spaced.factor)], disjoint=True)
+    return graph.reshape(copy, [extent * count for extent, count in pairs])
+
+
 def _separable(graph: Builder, node: Node) -> Tensor:
     """Resizing, average pooling and mirrored padding are one matrix for each spatial axis.
 
@@ -206,6 +216,9 @@ def _separable(graph: Builder, node: Node) -> Tensor:
         expected = np.moveaxis(np.tensordot(matrix, expected, (1, axis)), 0, axis)
     if not np.allclose(run({0: probe})[0], expected, atol=1e-4):
         raise Unsupported
+    repeats = {axis: len(matrix) // x.shape[axis] for axis, matrix in matrices.items()}
+    if all(np.array_equal(matrices[axis], np.eye(x.shape[axis]).repeat(n, axis=0)) for axis, n in repeats.items()):
+        return _repeated(graph, x, repeats)
     for axis, matrix in reversed(matrices.items()):
         x = along_axis(graph, x, axis, matrix)
     return x
