@@ -20,8 +20,8 @@ from edge_tta_runtime.engine import Batch, Plan
 from edge_tta_runtime.graph.engine import GraphModel
 from edge_tta_runtime.info import Array
 
+from ..models.onnx_files.editing import live_nodes
 from .lowering.layers import UNMEASURED
-from .lowering.walk import live_nodes
 from .trainable import NORMS
 
 if TYPE_CHECKING:

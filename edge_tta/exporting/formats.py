@@ -21,11 +21,11 @@ from edge_tta_runtime.errors import InputError
 from edge_tta_runtime.info import Array, Layer, spans
 
 from ..methods import preparation
+from ..models.onnx_files.editing import live_nodes
 from ..models.opening import Source
 from ..session import state as state_files
 from . import trainable
 from .graphs import Traced, drop_final_activation, logits_of, to_onnx
-from .lowering.walk import live_nodes
 
 log = logging.getLogger("edge_tta")
 _OPSET = 18  # widely read by compilers, and by onnxruntime-training

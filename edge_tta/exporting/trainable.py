@@ -12,7 +12,7 @@ import onnx
 from edge_tta_runtime.errors import InputError
 from edge_tta_runtime.info import Parameter
 
-from .lowering.walk import live_nodes
+from ..models.onnx_files.editing import live_nodes
 
 NORMS = ("BatchNormalization", "GroupNormalization", "InstanceNormalization", "LayerNormalization")
 _DEPTH = re.compile(r"(first|last):(\d+)(%?)")

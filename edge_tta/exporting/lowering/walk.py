@@ -16,6 +16,7 @@ from edge_tta_runtime.graph.ir import Graph, Op, View, leading_to
 from edge_tta_runtime.graph.ops import Kind
 from edge_tta_runtime.info import Input, ModelInfo, Parameter
 
+from ...models.onnx_files.editing import live_nodes
 from . import arithmetic, conditions, fallback, layers, pooling, reductions, shapes
 from .builder import Builder, Node, Tensor, Unsupported, Value, laid_out
 
@@ -28,15 +29,6 @@ def way_round(model: onnx.ModelProto) -> str:
     if model.doc_string == TRACED:
         return "`edge_tta.wrap` adapts any PyTorch module whole, without export"
     return "Save the model again without that step, or give the PyTorch module that it was saved from"
-
-
-def live_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
-    needed, kept = {value.name for value in graph.output}, []
-    for node in reversed(graph.node):
-        if needed.intersection(node.output):
-            needed.update(filter(None, node.input))
-            kept.append(node)
-    return kept[::-1]
 
 
 def _shortcut(node: Node) -> list[Value] | None:

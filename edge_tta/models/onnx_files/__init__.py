@@ -1,0 +1,61 @@
+"""Brings any ordinary ONNX file to one form: float32, channels first, one frame, with its norms as single nodes."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import onnx
+import onnx.inliner
+import onnx.version_converter
+
+from edge_tta_runtime.errors import InputError
+
+from . import batch, layout, norms, precision
+from .editing import extents, fed, hoist_constants, opset, prune
+
+__all__ = ["File", "normalise"]
+
+_OLDEST_OPSET = 7  # that ONNX Runtime runs
+_IR_VERSIONS = 4, 10  # the first in which a weight need not be an input, and the last that every ONNX Runtime reads
+
+
+class File(NamedTuple):
+    proto: onnx.ModelProto
+    preprocessing: dict[str, Any]  # keywords of `inputs.describe`
+
+
+def _with_opset(model: onnx.ModelProto, version: int, path: str) -> onnx.ModelProto:
+    if opset(model) >= version:
+        return model
+    try:
+        newer = onnx.version_converter.convert_version(model, version)
+    except Exception as error:  # its errors have no common base
+        reason = str(error).strip().rpartition(": ")[2]
+        raise InputError(
+            f"{path} has opset {opset(model)}, and cannot be brought up to date ({reason}). "
+            f"Save it again with opset {version} or later"
+        ) from error
+    hoist_constants(newer.graph)
+    return newer
+
+
+def normalise(model: onnx.ModelProto, path: str) -> File:
+    """`model` is used up. `path` is for messages."""
+    if not fed(model.graph) or not model.graph.output or not opset(model):
+        raise InputError(f"{path} holds no ONNX model. Check the file")
+    notes = {entry.key: entry.value for entry in model.metadata_props}
+    model = onnx.inliner.inline_local_functions(model) if model.functions else model
+    precision.refuse_quantised(model.graph, path)
+    model = _with_opset(model, _OLDEST_OPSET, path)
+    model.ir_version = min(max(model.ir_version, _IR_VERSIONS[0]), _IR_VERSIONS[1])
+    hoist_constants(model.graph)
+    takes_bytes = precision.to_float32(model.graph, path)
+    model = batch.to_one_frame(model, path)
+    model = _with_opset(model, norms.opset_needed(model.graph), path)
+    norms.fuse(model.graph)
+    layout.to_channels_first(model.graph)
+    prune(model.graph)
+    model = onnx.shape_inference.infer_shapes(model)
+    onnx.helper.set_model_props(model, notes)
+    pixels = {"mean": (0.0,), "std": (1 / 255,)} if takes_bytes else {}
+    return File(model, {"declared": {value.name: extents(value) for value in fed(model.graph)}, **pixels})

@@ -1,0 +1,109 @@
+"""Norm layers that older exporters spell out as arithmetic become single nodes, so that they can adapt."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from .editing import Editor, attribute
+
+# A pattern is a variable's name, or (label, operator, *patterns of its first inputs). Labels are bound to nodes.
+Pattern = Any
+_CENTRED = ("", "Sub", "x", ("mean", "ReduceMean", "x"))
+_DEVIATION = ("", "Sqrt", ("", "Add", ("variance", "ReduceMean", ("", "Pow", _CENTRED, "two")), "epsilon"))
+_LAYER_NORM = ("", "Add", ("", "Mul", ("", "Div", _CENTRED, _DEVIATION), "scale"), "shift")
+_GROUPS = ("", "Reshape", ("norm", "InstanceNormalization", ("", "Reshape", "x", "shape"), "ones", "zeros"))
+_GROUP_NORM = ("", "Add", ("", "Mul", _GROUPS, "scale"), "shift")
+
+
+def _match(editor: Editor, pattern: Pattern, name: str, bound: dict[str, Any]) -> dict[str, Any] | None:
+    name = editor.source(name)
+    if isinstance(pattern, str):
+        return {**bound, pattern: name} if bound.get(pattern, name) == name else None
+    label, operator, *parts = pattern
+    node = editor.makers.get(name)
+    if node is None or node.op_type != operator:
+        return None
+    for inputs in (node.input, node.input[::-1])[: 1 + (operator in ("Add", "Mul"))]:
+        found: dict[str, Any] | None = {**bound, label: node}
+        for part, source in zip(parts, inputs, strict=False):
+            found = found and _match(editor, part, source, found)
+        if found:
+            return found
+    return None
+
+
+def _matches(editor: Editor, pattern: Pattern) -> Iterator[tuple[onnx.NodeProto, dict[str, Any]]]:
+    for node in editor.nodes:
+        if node.op_type == pattern[1] and (found := _match(editor, pattern, node.output[0], {})):
+            yield node, found
+
+
+def _axes(editor: Editor, node: onnx.NodeProto) -> list[int]:
+    axes = editor.constant(node.input[1]) if len(node.input) > 1 else attribute(node, "axes")
+    return [] if axes is None or not attribute(node, "keepdims", 1) else list(axes)
+
+
+def _layer_norms(editor: Editor) -> Iterator[tuple[onnx.NodeProto, onnx.NodeProto]]:
+    for node, found in _matches(editor, _LAYER_NORM):
+        two, epsilon, scale, shift = (editor.constant(found[key]) for key in ("two", "epsilon", "scale", "shift"))
+        axes = [_axes(editor, found[key]) for key in ("mean", "variance")]
+        is_vector = scale is not None and scale.ndim == 1 and np.shape(shift) == scale.shape
+        if is_vector and axes == [[-1], [-1]] and np.array_equal(np.ravel(two), [2]) and epsilon is not None:
+            inputs = [found[key] for key in ("x", "scale", "shift")]
+            yield node, helper.make_node("LayerNormalization", inputs, node.output, epsilon=epsilon.item())
+
+
+def _group_norms(editor: Editor) -> Iterator[tuple[onnx.NodeProto, onnx.NodeProto]]:
+    for node, found in _matches(editor, _GROUP_NORM):
+        shape, ones, zeros = (editor.constant(found[key]) for key in ("shape", "ones", "zeros"))
+        names = [found[key] for key in ("scale", "shift")]
+        # The exporter may have left the step that stands them on end, for broadcasting.
+        names = [editor.makers[name].input[0] if name in editor.makers else name for name in names]
+        scale, shift = map(editor.constant, names)
+        if shape is None or ones is None or zeros is None or scale is None or shift is None:
+            continue
+        if shape[1:].tolist() == [len(ones), -1] and (ones == 1).all() and not zeros.any() and scale.size == shift.size:
+            vectors = [editor.store(name, array.ravel()) for name, array in zip(names, (scale, shift), strict=True)]
+            options = {"num_groups": len(ones), "epsilon": attribute(found["norm"], "epsilon", 1e-5)}
+            yield node, helper.make_node("GroupNormalization", [found["x"], *vectors], node.output, **options)
+
+
+def _fold_into_convolutions(editor: Editor) -> None:
+    """A frozen batch norm is left as a product and a sum by channel, which would each cost a pass over the data."""
+    for conv in editor.nodes:
+        while conv.op_type == "Conv" and len(readers := editor.readers.get(conv.output[0], [])) == 1:
+            if (node := readers[0]) is None or node.op_type not in ("Mul", "Add"):
+                break
+            weights, other = map(editor.constant, (conv.input[1], node.input[node.input[0] == conv.output[0]]))
+            if weights is None or other is None:
+                break
+            bias = editor.constant(conv.input[2]) if any(conv.input[2:]) else np.zeros(len(weights), np.float32)
+            column = (len(weights), *[1] * (weights.ndim - 2))
+            if bias is None or other.shape not in ((), (1,), column, (1, *column)):
+                break
+            other = other.ravel()
+            if node.op_type == "Mul":
+                conv.input[1] = editor.store(conv.input[1], weights * other.reshape(-1, *[1] * (weights.ndim - 1)))
+            bias = bias * other if node.op_type == "Mul" else bias + other
+            conv.input[2:] = [editor.store(f"{conv.input[1]}.bias", bias)]
+            conv.output[0] = node.output.pop()
+
+
+def opset_needed(graph: onnx.GraphProto) -> int:
+    """The first that has the nodes that `fuse` would make."""
+    editor = Editor(graph)
+    return 21 if any(_matches(editor, _GROUP_NORM)) else 17 if any(_matches(editor, _LAYER_NORM)) else 0
+
+
+def fuse(graph: onnx.GraphProto) -> None:
+    """What is replaced stays in the graph until it is pruned."""
+    editor = Editor(graph)
+    for node, norm in [*_layer_norms(editor), *_group_norms(editor)]:
+        norm.name = node.name
+        node.CopyFrom(norm)
+    _fold_into_convolutions(Editor(graph))
