@@ -1,20 +1,34 @@
-"""Detectors as their libraries make them, cut back to the raw heads that the task `detect` reads."""
+"""Detectors as their libraries make them, cut back to the raw heads that the task `detect` reads.
+
+`size` and `task` are the caller's options. A task other than `detect` reads a model's outputs as they are.
+"""
 
 from __future__ import annotations
 
 from typing import Any
 
+from ...tasks.detection import Detection
 from ..found import Found
 
 
 def from_onnx(model: Any, size: Any, task: type | None) -> Found | None:
-    """None if the graph is not a detector's, or if the caller has asked for a task that will read it otherwise."""
+    """None if the graph is not a detector's."""
     from . import yolo_onnx
 
-    return yolo_onnx.find(model, size, task is not None) if _wanted(task) else None
+    return yolo_onnx.find(model, size, asked=task is not None) if task in (None, Detection) else None
 
 
-def _wanted(task: type | None) -> bool:
-    from ...tasks.detection import Detection
+def from_module(module: Any, size: Any, task: type | None) -> Found | None:
+    """None if the PyTorch module is not a detector. It is left as it was."""
+    from . import detr, ssd, yolo_module
 
-    return task in (None, Detection)
+    if task not in (None, Detection):
+        return None
+    return yolo_module.find(module, size) or ssd.find(module, size) or detr.find(module)
+
+
+def from_checkpoint(path: str) -> Any:
+    """The module in a checkpoint of YOLOv5 or Ultralytics, or None if the file is neither."""
+    from . import yolo_checkpoint
+
+    return yolo_checkpoint.load(path)

@@ -8,8 +8,9 @@ from typing import Any
 from edge_tta_runtime.errors import InputError
 
 from ..found import Found
+from ..inputs import describe
 
-SIZE = 640  # for a model that does not say
+_SIZE = 640  # for a model that does not say
 OWN_DECODER = "give a decoder of your own with --task package.module:Class"
 _OTHER_TASKS = {"segment": "instance masks", "pose": "keypoints", "obb": "rotated boxes"}
 
@@ -23,13 +24,16 @@ def refuse_other_tasks(task: Any) -> None:
         )
 
 
-def unfit(size: Sequence[int], stride: Any, error: Exception) -> InputError:
-    """For a model that fails when it is run."""
-    if isinstance(stride, int) and stride > 0 and any(side % stride for side in size):
+def sides(size: Any) -> tuple[int, int]:
+    """The height and width that a size stands for."""
+    height, width, _ = describe(None, size=size or _SIZE, mean=0, std=1)[0].shape
+    return height, width
+
+
+def check_size(size: Sequence[int], stride: int) -> None:
+    if any(side % stride for side in size):
         nearest = "x".join(str(-(-side // stride) * stride) for side in size)
-        return InputError(f"this YOLO takes sides that are multiples of {stride}. Give --size {nearest}")
-    reason = str(error).strip().partition("\n")[0]
-    return InputError(f"the model fails on an image of {size[0]}x{size[1]}: {reason}. Check the file, and --size")
+        raise InputError(f"this YOLO takes sides that are multiples of {stride}. Give --size {nearest}")
 
 
 def found(module: Any, size: Sequence[int], channels: int, names: Any, options: Mapping[str, Any]) -> Found:

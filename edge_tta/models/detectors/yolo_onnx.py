@@ -23,7 +23,6 @@ from edge_tta_runtime.info import Array
 from ...tasks.detection.heads import HEADS, corners
 from ...tasks.prediction import sigmoid
 from ..found import Found
-from ..inputs import describe
 from . import yolo
 
 log = logging.getLogger("edge_tta")
@@ -214,16 +213,20 @@ def find(model: onnx.ModelProto, size: Any, asked: bool) -> Found | None:
             raise _unknown(graph, {})
         return None
 
-    size = shape[2:] if all(shape[2:]) else size or metadata.get("imgsz") or yolo.SIZE
-    size = describe(None, size=size, mean=0, std=1)[0].shape[:2]
+    size = yolo.sides(shape[2:] if all(shape[2:]) else size or metadata.get("imgsz"))
+    if isinstance(metadata.get("stride"), int) and metadata["stride"] > 0 and not all(shape[2:]):
+        yolo.check_size(size, metadata["stride"])
     image = {inputs[0].name: np.zeros((shape[0] or 1, shape[1] or 3, *size), np.float32)}
     try:
         heads = _run(model, names, image)
         reading = _recognise(model, image, heads) if all(x.ndim == 4 for x in heads.values()) else None
     except Exception as error:  # ONNX Runtime's errors have no common base
-        if sure or "stride" in metadata:
-            raise yolo.unfit(size, metadata.get("stride", 32), error) from error
-        return None
+        if not sure:
+            return None  # the export's own checks will say what is wrong with it
+        reason = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"the model fails on an image of {size[0]}x{size[1]}: {reason}. Check it, and --size"
+        ) from error
     if reading is None:
         grids = {x.shape[2:] for x in heads.values()}
         if sure or (len(grids) > 1 and (1, 1) not in grids):

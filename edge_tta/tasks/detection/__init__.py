@@ -54,7 +54,7 @@ class Detection(Task):
             head = kind((image.shape[0], image.shape[1]), shape[0], info.task_options)
             if head.scoring not in SCORINGS:
                 raise ValueError(f"its scoring must be one of {', '.join(map(repr, SCORINGS))}")
-            if not 0 < head.box_values < shape[1] - SCORINGS[head.scoring].extra:
+            if head.box_values < 1 or not range(head.box_values, shape[1])[SCORINGS[head.scoring].classes]:
                 raise ValueError(f"{head.box_values} numbers for a box leave none for the classes")
         except (ArithmeticError, LookupError, TypeError, ValueError) as error:
             raise InputError(
@@ -66,7 +66,7 @@ class Detection(Task):
     @classmethod
     def count_classes(cls, info: ModelInfo) -> int:
         head = cls._read_head(info)
-        return info.outputs["logits"][1] - head.box_values - SCORINGS[head.scoring].extra
+        return len(range(head.box_values, info.outputs["logits"][1])[SCORINGS[head.scoring].named])
 
     @property
     def result_bytes(self) -> int:

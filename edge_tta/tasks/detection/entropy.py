@@ -32,7 +32,7 @@ class BoxPrediction(Prediction):
             self._rows[index, : len(rows)], self.counted[index, : len(rows)] = rows, True
             values[index, :, : len(rows)] = frame[rows, self._first :].T
         self._scores = scoring.prediction(values)
-        self.p = self._scores.p[:, scoring.classes] * self.counted[:, None]
+        self.p = self._scores.p[:, scoring.named] * self.counted[:, None]
         self.entropy = self._scores.entropy * self.counted
         self.most_entropy = math.log(self.p.shape[1] + 1)
 

@@ -30,8 +30,8 @@ def _logit(p: float) -> float:
 class Sigmoids:
     """A logit for each class, with a sigmoid of its own."""
 
-    classes = slice(None)  # the columns that belong to classes
-    extra = 0  # how many do not
+    classes = slice(None)  # the columns that belong to kinds of object
+    named = slice(None)  # those that have a class number and a name
 
     def over(self, values: Array, threshold: float) -> tuple[Array, Array]:
         """The rows whose best score is over the threshold, and those scores."""
@@ -40,7 +40,7 @@ class Sigmoids:
         return rows, sigmoid(best[rows])
 
     def scores(self, values: Array) -> Array:
-        """For every class."""
+        """For every named class."""
         return sigmoid(values)
 
     def presence(self, values: Array, threshold: float) -> tuple[Array, Array]:
@@ -63,8 +63,7 @@ class Sigmoids:
 class Objectness(Sigmoids):
     """A logit for whether there is an object, then one for each class. A score is the product of their sigmoids."""
 
-    classes = slice(1, None)
-    extra = 1
+    classes = named = slice(1, None)
 
     def over(self, values: Array, threshold: float) -> tuple[Array, Array]:
         best = _row_maxima(values[:, 1:], values[:, 0], _logit(threshold))
@@ -80,12 +79,15 @@ class Objectness(Sigmoids):
 
 
 class Softmax(Sigmoids):
-    """One softmax over the classes and the background, which is the first column or the last."""
+    """One softmax over the classes and the background, which is the first column or the last.
 
-    extra = 1
+    A background that comes first is class 0, so that the others keep their library's numbers. Its score is always 0.
+    """
 
     def __init__(self, background_first: bool) -> None:
+        self._background = 0 if background_first else -1
         self.classes = slice(1, None) if background_first else slice(None, -1)
+        self.named = slice(None) if background_first else self.classes
 
     def over(self, values: Array, threshold: float) -> tuple[Array, Array]:
         best = _row_maxima(self.scores(values))
@@ -96,7 +98,8 @@ class Softmax(Sigmoids):
         with np.errstate(invalid="ignore"):  # a row that is not finite passes no threshold
             odds = values - _row_maxima(values)[:, None]
         odds /= np.exp(odds, out=odds).sum(axis=1, keepdims=True)
-        return odds[:, self.classes]
+        odds[:, self._background] = 0
+        return odds[:, self.named]
 
     def prediction(self, values: Array) -> Prediction:
         return Prediction(values)
