@@ -7,6 +7,7 @@ random numbers instead, and a head is taken as known once our decoding of those 
 from __future__ import annotations
 
 import ast
+import copy
 import itertools
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -23,9 +24,11 @@ from edge_tta_runtime.info import Array
 from ...tasks.detection.heads import HEADS, corners
 from ...tasks.prediction import sigmoid
 from ..found import Found
+from ..onnx_files import editing
 from . import yolo
 
 log = logging.getLogger("edge_tta")
+_FLOAT = onnx.TensorProto.FLOAT
 _MOVES = ("Transpose", "Reshape", "Cast", "Identity")
 _TOLERANCE = 5e-3  # of the input's side, or of a score: a float16 file has its constants rounded
 
@@ -61,8 +64,8 @@ def _last_convolutions(graph: onnx.GraphProto) -> list[str]:
     softmaxes: set[str] = set()
     convolutions: list[str] = []
     inner: set[str] = set()
-    for node in _leading_to(graph, [value.name for value in graph.output]):
-        before = frozenset().union(*(latest.get(name, ()) for name in node.input))
+    for node in graph.node:
+        before = frozenset().union(*(latest.get(name, ()) for name in editing.reads(node)))
         if node.op_type == "Softmax" or (node.op_type in _MOVES and node.input[0] in softmaxes):
             softmaxes.update(node.output)
         if node.op_type == "Conv" and node.input[0] not in softmaxes:
@@ -73,28 +76,23 @@ def _last_convolutions(graph: onnx.GraphProto) -> list[str]:
     return [name for name in convolutions if name not in inner]
 
 
-def _leading_to(graph: onnx.GraphProto, wanted: Iterable[str], given: Iterable[str] = ()) -> list[onnx.NodeProto]:
-    needed, kept, given = set(wanted), [], set(given)
-    for node in reversed(graph.node):
-        if needed.intersection(node.output) - given:
-            needed.update(filter(None, node.input))
-            kept.append(node)
-    return kept[::-1]
-
-
-def _with_nodes(model: onnx.ModelProto, nodes: Sequence[Any], inputs: Any, outputs: Any) -> onnx.ModelProto:
-    read = {name for node in nodes for name in node.input}
-    stored = [tensor for tensor in model.graph.initializer if tensor.name in read]
-    graph = helper.make_graph(nodes, model.graph.name, inputs, outputs, stored)
-    domains = {"", "ai.onnx", *(node.domain for node in nodes), *(function.domain for function in model.functions)}
-    opsets = [opset for opset in model.opset_import if opset.domain in domains]
-    return helper.make_model(graph, opset_imports=opsets, ir_version=model.ir_version, functions=model.functions)
+def _ending_in(model: onnx.ModelProto, outputs: Sequence[onnx.ValueInfoProto]) -> onnx.ModelProto:
+    """`model` is used up."""
+    model.graph.ClearField("output")
+    model.graph.output.extend(outputs)
+    editing.prune(model.graph)
+    domains = {"", "ai.onnx", *(node.domain for node in model.graph.node)}  # not that of a plug-in for NMS
+    editing.keep_only(model.opset_import, [opset.domain in domains for opset in model.opset_import])
+    return model
 
 
 def _run(model: onnx.ModelProto, wanted: Sequence[str], given: Mapping[str, Array]) -> dict[str, Array]:
-    inputs = [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, x.shape) for name, x in given.items()]
-    outputs = [onnx.ValueInfoProto(name=name) for name in wanted]
-    part = _with_nodes(model, _leading_to(model.graph, wanted, given), inputs, outputs)
+    """`given` may hold values from within the graph, in place of what it would compute."""
+    part = copy.deepcopy(model)
+    editing.keep_only(part.graph.node, [given.keys().isdisjoint(node.output) for node in part.graph.node])
+    part.graph.ClearField("input")
+    part.graph.input.extend(helper.make_tensor_value_info(name, _FLOAT, x.shape) for name, x in given.items())
+    part = _ending_in(part, [onnx.ValueInfoProto(name=name) for name in wanted])
     return dict(zip(wanted, open_session(part.SerializeToString()).run(None, given), strict=True))
 
 
@@ -167,10 +165,10 @@ def _recognise(model: onnx.ModelProto, image: Mapping[str, Array], heads: Mappin
     return None
 
 
-def _cut(model: onnx.ModelProto, image: onnx.ValueInfoProto, reading: _Reading) -> onnx.ModelProto:
-    nodes = _leading_to(model.graph, [name for level in reading.levels for name in level])
-    shape = numpy_helper.from_array(np.array([0, -1, reading.width], np.int64))
-    nodes.append(helper.make_node("Constant", [], ["logits.shape"], value=shape))
+def _cut(model: onnx.ModelProto, reading: _Reading) -> onnx.ModelProto:
+    model = _ending_in(model, [onnx.ValueInfoProto(name=name) for level in reading.levels for name in level])
+    model.graph.initializer.append(numpy_helper.from_array(np.array([0, -1, reading.width], np.int64), "logits.shape"))
+    nodes = []
     parts = [f"logits.{index}" for index in range(len(reading.levels))]
     for part, level in zip(parts, reading.levels, strict=True):
         nodes += [
@@ -178,9 +176,9 @@ def _cut(model: onnx.ModelProto, image: onnx.ValueInfoProto, reading: _Reading) 
             helper.make_node("Transpose", [f"{part}.map"], [f"{part}.cells"], perm=[0, 2, 3, 1]),
             helper.make_node("Reshape", [f"{part}.cells", "logits.shape"], [part]),
         ]
-    nodes.append(helper.make_node("Concat", parts, ["logits"], axis=1))
-    logits = helper.make_tensor_value_info("logits", onnx.TensorProto.FLOAT, [None, None, reading.width])
-    return _with_nodes(model, nodes, [image], [logits])
+    model.graph.node.extend([*nodes, helper.make_node("Concat", parts, ["logits"], axis=1)])
+    model = _ending_in(model, [helper.make_tensor_value_info("logits", _FLOAT, [None, None, reading.width])])
+    return onnx.shape_inference.infer_shapes(model)
 
 
 def _unknown(graph: onnx.GraphProto, heads: Mapping[str, Array]) -> InputError:
@@ -198,16 +196,15 @@ def _unknown(graph: onnx.GraphProto, heads: Mapping[str, Array]) -> InputError:
 
 
 def find(model: onnx.ModelProto, size: Any, asked: bool) -> Found | None:
-    """`asked` says that the caller has called it a detector."""
+    """`model` is normalised, and is used up if it is a YOLO. `asked` says that the caller calls it a detector."""
     graph, metadata = model.graph, _metadata(model)
     if "stride" in metadata:
         yolo.refuse_other_tasks(metadata.get("task"))
-    stored, kinds = {tensor.name for tensor in graph.initializer}, {node.op_type for node in graph.node}
-    inputs = [value for value in graph.input if value.name not in stored]
-    shape = [axis.dim_value for axis in inputs[0].type.tensor_type.shape.dim] if len(inputs) == 1 else []
+    inputs, kinds = editing.fed(graph), {node.op_type for node in graph.node}
+    shape = editing.extents(inputs[0]) if len(inputs) == 1 else []
     suppresses, names = any(map(_selects, graph.node)), _last_convolutions(graph)
     sure = asked or suppresses or metadata.get("task") == "detect"
-    tabular = any(len(value.type.tensor_type.shape.dim) == 3 for value in graph.output)
+    tabular = any(len(editing.extents(value)) == 3 for value in graph.output)
     if len(shape) != 4 or not names or not (sure or tabular or "TopK" in kinds or len(graph.output) > 1):
         if suppresses:
             raise _unknown(graph, {})
@@ -216,7 +213,7 @@ def find(model: onnx.ModelProto, size: Any, asked: bool) -> Found | None:
     size = yolo.sides(shape[2:] if all(shape[2:]) else size or metadata.get("imgsz"))
     if isinstance(metadata.get("stride"), int) and metadata["stride"] > 0 and not all(shape[2:]):
         yolo.check_size(size, metadata["stride"])
-    image = {inputs[0].name: np.zeros((shape[0] or 1, shape[1] or 3, *size), np.float32)}
+    image = {inputs[0].name: np.zeros((1, shape[1] or 3, *size), np.float32)}
     try:
         heads = _run(model, names, image)
         reading = _recognise(model, image, heads) if all(x.ndim == 4 for x in heads.values()) else None
@@ -236,4 +233,4 @@ def find(model: onnx.ModelProto, size: Any, asked: bool) -> Found | None:
         log.info("cut off the NMS in the graph; --threshold and --iou of `edge-tta run` take the place of its settings")
     elif "nms" in reading.options:
         reading.options["nms"] = "TopK" not in kinds and metadata.get("end2end") is not True
-    return yolo.found(_cut(model, inputs[0], reading), size, shape[1] or 3, metadata.get("names"), reading.options)
+    return yolo.found(_cut(model, reading), size, shape[1] or 3, metadata.get("names"), reading.options)
