@@ -46,14 +46,14 @@ def _inputs(context: click.Context, option: click.Parameter, values: tuple[str, 
     "takes weights too. Repeatable.",
 )
 @click.option("--precision", type=click.Choice(["fp32", "int8"]), default="fp32", show_default=True)
-@click.option("--calibrate", metavar="FOLDER|CSV", help="Clean images, for EATA's Fisher term, auto and --prepare.")
+@click.option("--calibrate", metavar="PATH", help="A folder of clear photos, a clear clip, or a file,label CSV.")
 @click.option("--prepare", multiple=True, metavar="METHOD", help="Add what this method needs. Repeatable.")
 @click.option("--format", type=click.Choice(["bundle", "onnx", "ort-training"]), default="bundle", show_default=True)
 @click.option("--state", metavar="FILE", help="With --format onnx: the adapted state to fold in.")
 def command(**arguments: Any) -> None:
     """Turn a trained model into a bundle that can adapt.
 
-    MODEL is timm:NAME, torchvision:NAME, hf:REPO, package.module:function, a .pt2 file, or an .onnx file whose norm
-    layers are intact.
+    MODEL is timm:NAME, torchvision:NAME, hf:REPO, package.module:function, an .onnx file, a .pt2 file, or a YOLO
+    checkpoint.
     """
     export(**arguments)

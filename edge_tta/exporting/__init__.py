@@ -43,7 +43,7 @@ def export(
         import onnx  # noqa: F401
     except ModuleNotFoundError as error:
         raise InputError('export needs more than the base install. Run pip install "edge-tta[export]"') from error
-    from ..models import opening
+    from ..models import calibration, names, opening
     from . import bundles, formats
 
     if precision not in ("fp32", "int8"):
@@ -54,7 +54,9 @@ def export(
         raise InputError("--state goes with --format onnx. To resume a bundle, give the state file to `edge-tta run`")
     if format != "bundle" and (precision != "fp32" or calibrate is not None):
         raise InputError(f"--format {format} is plain float32. Leave out --precision and --calibrate")
-    read = [each for each in (model, weights, labels, calibrate, state) if isinstance(each, str | os.PathLike)]
+    calibration.check(calibrate)
+    files = model, weights and names.weights_file(weights)[0], labels, calibrate, state
+    read = [each for each in files if isinstance(each, str | os.PathLike)]
     if os.path.exists(path) and any(os.path.exists(each) and os.path.samefile(each, path) for each in read):
         raise InputError(f"writing {path} would overwrite an input. Choose another name")
     if not os.path.isdir(os.path.dirname(os.path.abspath(path))):

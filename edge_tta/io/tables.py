@@ -7,23 +7,31 @@ import io
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from itertools import zip_longest
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from edge_tta_runtime.errors import InputError
 
 from .sources.files import IMAGE_SUFFIXES, list_files, suffix
 
+PathLike = str | os.PathLike[str]
 _MAX_BYTES = 256 << 20
-_WHOLE_NUMBER = re.compile(r"\+?(\d{1,9})(?:[.,]0{1,2})?")
-_NUMBERED_LINE = re.compile(r"(\d{1,9})[\s:,;]+(.+)")
-_NAME_COLUMNS = ("label", "name", "classname", "labelname", "displayname", "class", "category", "labels", "names")
-_NUMBER_COLUMNS = ("id", "index", "idx", "classid", "labelid", "classindex", "number", "")
-_FILE_COLUMNS = ("file", "image", "path", "filename", "filepath", "imagepath", "img")
-_LABEL_COLUMNS = ("label", "mask", "classid", "class", "target", "category", "classname", "labelid")
+_NAMES = ("label", "name", "classname", "labelname", "displayname", "class", "category", "labels", "names")
+_NUMBERS = ("id", "index", "idx", "classid", "labelid", "classindex", "number", "")
+_FILES = ("file", "image", "path", "filename", "filepath", "imagepath", "img")
+_LABELS = ("label", "mask", "classid", "class", "target", "category", "classname", "labelid")
 
-Row = tuple[int, list[str]]  # its line, and its cells
+
+class Listing(NamedTuple):
+    """A table's image files, with the header (empty if there is none) and the cells of its other columns."""
+
+    files: list[Path]
+    header: list[str]
+    cells: list[list[str]]
+    lines: list[int]
 
 
 class Dataset(NamedTuple):
@@ -34,12 +42,11 @@ class Dataset(NamedTuple):
     masks: list[Path] | None = None
 
 
-def _text(path: str | os.PathLike[str]) -> str:
+def read_text(path: PathLike) -> str:
     try:
         if os.path.getsize(path) > _MAX_BYTES:
             raise InputError(f"{path} is over the limit of {_MAX_BYTES >> 20}MiB for a table")
-        text = Path(path).read_text(encoding="utf-8-sig")
-        if "\0" in text:
+        if "\0" in (text := Path(path).read_text(encoding="utf-8-sig")):
             raise UnicodeError
         return text
     except OSError as error:
@@ -48,171 +55,131 @@ def _text(path: str | os.PathLike[str]) -> str:
         raise InputError(f'{path} is not UTF-8 text. Save it as UTF-8 ("CSV UTF-8" in a spreadsheet)') from error
 
 
-def _rows(path: str | os.PathLike[str]) -> list[Row]:
-    text = _text(path)
-    lines = [line for line in text.split("\n", 200)[:200] if line.strip()]
-    delimiter = max("\t;,|", key=lambda mark: sum(mark in line for line in lines))
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    try:
-        rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
-    except csv.Error as error:
-        raise InputError(f"{path}, line {reader.line_num}: {error}. Save it as CSV") from error
-    return [(line, cells) for line, cells in rows if any(cells) and not cells[0].lower().startswith("sep=")]
-
-
-def _column(header: list[str], names: Sequence[str]) -> int | None:
-    plain = [re.sub(r"[\W_]", "", cell).lower() for cell in header]
-    return next((plain.index(name) for name in names if name in plain), None)
-
-
-def _cell(cells: list[str], column: int) -> str:
-    return cells[column] if column < len(cells) else ""
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_]", "", name).casefold()
 
 
 def _number(text: str) -> int | None:
-    match = _WHOLE_NUMBER.fullmatch(text)
+    match = re.fullmatch(r"\+?(\d{1,9})(?:[.,]0{1,2})?", text)  # a spreadsheet may add decimals
     return int(match[1]) if match else None
 
 
-def _in_order(numbered: list[tuple[int | None, str]], path: str | os.PathLike[str]) -> list[str]:
-    names = dict(numbered)
-    first = 0 if 0 in names else 1
-    if set(names) != set(range(first, first + len(numbered))):
-        raise InputError(f"the class numbers in {path} must run from 0 to {len(numbered) - 1}, each once")
-    return [names[first + offset] for offset in range(len(names))]
+def _column(header: Sequence[str], names: Sequence[str]) -> int | None:
+    return next((place for name in names for place, cell in enumerate(header) if _plain(cell) == name), None)
 
 
-def _json_labels(path: str | os.PathLike[str]) -> list[str]:
+def _table(path: PathLike, names: Sequence[str]) -> tuple[list[str], dict[int, list[str]]]:
+    """The header, if an early row has one of `names`, and the rows beneath it by line. No column is empty."""
+    text = read_text(path).removeprefix("sep=")
+    delimiter = max("\t;,|", key=lambda mark: sum(mark in line for line in text.split("\n", 200)[:200]))
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     try:
-        content = json.loads(_text(path))
+        read = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
+    except csv.Error as error:
+        raise InputError(f"{path}, line {reader.line_num}: {error}. Save it as CSV") from error
+    rows = {line: row for line, row in read if any(row)}
+    early = (n for n in list(rows)[:10] if not any(c.isdigit() or suffix(c) in IMAGE_SUFFIXES for c in rows[n]))
+    start = next((line for line in early if _column(rows[line], names) is not None), 0)
+    rows = {line: row for line, row in rows.items() if line == start or (line > start and row != rows.get(start))}
+    columns = [column for column in zip_longest(*rows.values(), fillvalue="") if any(column)]
+    rows = dict(zip(rows, map(list, zip(*columns, strict=True)), strict=True))
+    return rows.pop(start, []), rows
+
+
+def _in_order(numbered: Collection[Sequence[Any]], path: PathLike) -> list[Any]:
+    names = {_number(number): name for number, name in numbered}
+    numbers = range(len(numbered)) if 0 in names else range(1, len(numbered) + 1)
+    if set(names) != set(numbers):
+        raise InputError(f"the class numbers in {path} must run from 0 to {len(numbered) - 1}, each once")
+    return [names[number] for number in numbers]
+
+
+def _json_labels(path: PathLike) -> Any:
+    try:
+        content = json.loads(read_text(path))
     except (json.JSONDecodeError, RecursionError) as error:
         raise InputError(f"{path} is not JSON: {error}") from error
     if isinstance(content, dict) and isinstance(table := content.get("id2label", content), dict):
-        names = (name[-1] if isinstance(name, list) and name else name for name in table.values())
-        content = _in_order(list(zip(map(_number, table), names, strict=True)), path)
-    if not isinstance(content, list) or not all(isinstance(name, str) for name in content):
-        raise InputError(f'{path} must hold a list of class names, or an object like {{"0": "cat", "1": "dog"}}')
+        return [name[-1] if isinstance(name, list) and name else name for name in _in_order(table.items(), path)]
     return content
 
 
-def _table_labels(path: str | os.PathLike[str]) -> list[str]:
-    rows = [cells for _, cells in _rows(path)]
-    for start, header in enumerate(rows[:10]):
-        name, number = _column(header, _NAME_COLUMNS), _column(header, _NUMBER_COLUMNS)
-        if name is not None and not any(_number(cell) is not None for cell in header):
-            rows = rows[start + 1 :]
-            break
-    else:
-        filled = [column for column in range(max(map(len, rows), default=0)) if any(_cell(r, column) for r in rows)]
-        numeric = [column for column in filled if all(_number(_cell(cells, column)) is not None for cells in rows)]
-        number, name = next(iter(numeric), None), next((column for column in filled if column not in numeric), None)
-        if len(rows) == 1:
-            return [cell for cell in rows[0] if cell]
-        if len(filled) > 1 and number is None:
-            raise InputError(f"cannot tell which column of {path} holds the class names. Head it `label`")
-        if name is None:
-            name, number = number or 0, None
-    if number is None or not any(_cell(cells, number) for cells in rows):
-        return [_cell(cells, name) for cells in rows]
-    return _in_order([(_number(_cell(cells, number)), _cell(cells, name)) for cells in rows], path)
+def _table_labels(path: PathLike) -> list[str]:
+    header, lines = _table(path, _NAMES)
+    rows, name, number = list(lines.values()), _column(header, _NAMES), _column(header, _NUMBERS)
+    if name is None and min(len(rows), len(rows and rows[0])) <= 1:  # one row, or one column
+        return [cell for row in rows for cell in row]
+    if name is None and _number(rows[0][0]) is None:
+        raise InputError(f"cannot tell which column of {path} holds the class names. Head it `label`")
+    if name is not None and number is None:
+        return [row[name] for row in rows]
+    return _in_order([(row[number or 0], row[1 if name is None else name]) for row in rows], path)
 
 
-def _line_labels(path: str | os.PathLike[str]) -> list[str]:
-    lines = [line.strip() for line in _text(path).split("\n") if line.strip()]
-    numbered = [match for line in lines if (match := _NUMBERED_LINE.fullmatch(line))]
-    if len(numbered) == len(lines) and [int(match[1]) for match in numbered] == list(range(len(lines))):
-        lines = [match[2] for match in numbered]
+def _line_labels(path: PathLike) -> list[str]:
+    lines = [line.strip() for line in read_text(path).split("\n") if line.strip()]
+    numbered = [match.groups() for line in lines if (match := re.fullmatch(r"(\d{1,9})[\s:,;]+(.+)", line))]
+    if lines and len(numbered) == len(lines):
+        lowest, distinct = min(int(number) for number, _ in numbered), len({name for _, name in numbered})
+        if lowest == 0 or (lowest == 1 and distinct > 0.9 * len(lines)):  # not "30 km/h", nor "1 euro", "2 euro"
+            lines = _in_order(numbered, path)
     # A spreadsheet saved as text quotes the names that hold commas.
     return [line[1:-1].replace('""', '"') if line[0] == line[-1] == '"' else line for line in lines]
 
 
-def read_labels(path: str | os.PathLike[str]) -> tuple[str, ...]:
+def read_labels(path: PathLike) -> tuple[str, ...]:
     """Class names in order: one a line, a CSV of names with or without their numbers, or JSON."""
-    if suffix(path) == ".json":
-        names = _json_labels(path)
-    elif suffix(path) in (".csv", ".tsv"):
-        names = _table_labels(path)
-    else:
-        names = _line_labels(path)
-    if not names or not all(names):
-        raise InputError(f"{path} holds no class names, or an empty one. Write one on each line")
+    names = {".json": _json_labels, ".csv": _table_labels, ".tsv": _table_labels}.get(suffix(path), _line_labels)(path)
+    if not (isinstance(names, list) and names and all(isinstance(name, str) and name for name in names)):
+        raise InputError(f"{path} holds no class names, or an empty one. Write one on each line, or a JSON list")
     return tuple(names)
 
 
-def _class_numbers(labels: Sequence[str]) -> dict[str, int | None]:
-    """Each spelling of a class: its whole name, or one of its comma-separated synonyms. None where two share it."""
-
-    def index(spellings: list[tuple[str, int]]) -> dict[str, int | None]:
-        found: dict[str, int | None] = {}
-        for spelling, number in spellings:
-            found[spelling] = number if found.get(spelling, number) == number else None
-        return found
-
-    synonyms = [(_plain(part), number) for number, name in enumerate(labels) for part in name.split(",")]
-    return index(synonyms) | index([(_plain(name), number) for number, name in enumerate(labels)])
+def class_finder(labels: Sequence[str]) -> Callable[[str], int | None]:
+    """From a class's name, one of its comma-separated synonyms, or its number. None where that is not one class."""
+    known: dict[str, int | None] = {}
+    for spellings in ([name.split(",") for name in labels], [[name] for name in labels]):
+        pairs = {(_plain(spelling), number) for number, each in enumerate(spellings) for spelling in each}
+        uses = Counter(spelling for spelling, _ in pairs)
+        known |= {spelling: number if uses[spelling] == 1 else None for spelling, number in pairs}
+    return lambda text: known.get(_plain(text), None if 0 < len(labels) <= (_number(text) or 0) else _number(text))
 
 
-def _plain(name: str) -> str:
-    return " ".join(name.replace("_", " ").casefold().split())
+def existing(path: PathLike, line: int, name: str) -> Path:
+    """The file that a table names."""
+    if not os.path.isfile(file := Path(path).parent / name.replace("\\", "/")):
+        raise InputError(f"{path}, line {line}: there is no file {name!r}. Paths start from the table's folder")
+    return file
 
 
-def _class_of(text: str, numbers: dict[str, int | None], classes: int) -> int | None:
-    number = numbers.get(_plain(text), _number(text))
-    return None if number is None or 0 < classes <= number else number
-
-
-def _read_folder(folder: Path, labels: Sequence[str]) -> Dataset:
-    files = [Path(file) for file in list_files(folder)]
-    if not files:
-        raise InputError(f"the folder {folder} holds no images")
-    numbers = _class_numbers(labels)
-    found = [None if file.parent == folder else _class_of(file.parent.name, numbers, len(labels)) for file in files]
-    return Dataset(files, None if None in found else [number for number in found if number is not None])
-
-
-def read_dataset(path: str | os.PathLike[str], labels: Sequence[str] = ()) -> Dataset:
-    """A folder of images, labelled if its subfolders are named for classes; or a `file,label` or `image,mask` CSV.
-
-    Paths in a CSV start from its own folder. A label is one of `labels`, or its number.
-    """
-    if os.path.isdir(path):
-        return _read_folder(Path(path), labels)
-    rows = _rows(path)
-    start = next((i for i, (_, cells) in enumerate(rows) if any(suffix(c) in IMAGE_SUFFIXES for c in cells)), None)
-    if start is None:
+def read_listing(path: PathLike) -> Listing:
+    header, rows = _table(path, _FILES + _LABELS)
+    images = ((n, place) for n, row in rows.items() for place, cell in enumerate(row) if suffix(cell) in IMAGE_SUFFIXES)
+    start, first = next(images, (0, 0))
+    if not start:
         raise InputError(f"{path} names no image files. Write it as `file,label`, one image a line")
-    header = next(
-        (cells for _, cells in rows[:start][::-1] if _column(cells, _FILE_COLUMNS + _LABEL_COLUMNS) is not None), []
-    )
-    first = rows[start][1]
-    file_column, label_column = _column(header, _FILE_COLUMNS), _column(header, _LABEL_COLUMNS)
-    if file_column is None:
-        file_column = next(column for column, cell in enumerate(first) if suffix(cell) in IMAGE_SUFFIXES)
-    if label_column is None:
-        others = [column for column, cell in enumerate(first) if cell and column != file_column]
-        if len(others) > 1:
-            raise InputError(f"cannot tell which column of {path} holds the labels. Head it `label` or `mask`")
-        label_column = others[0] if others else None
+    column = first if (named := _column(header, _FILES)) is None else named
+    rows = {line: row for line, row in rows.items() if line >= start}
+    files = [existing(path, line, row.pop(column)) for line, row in rows.items()]
+    return Listing(files, header[:column] + header[column + 1 :], list(rows.values()), list(rows))
 
-    def existing(line: int, name: str) -> Path:
-        file = Path(path).parent / name.replace("\\", "/")
-        if not os.path.isfile(file):
-            raise InputError(f"{path}, line {line}: there is no file {name!r}. Paths start from the table's folder")
-        return file
 
-    rows = [row for row in rows[start:] if row[1] != header]
-    files = [existing(line, _cell(cells, file_column)) for line, cells in rows]
-    if label_column is None:
-        return Dataset(files)
-    if suffix(_cell(first, label_column)) in IMAGE_SUFFIXES:
-        return Dataset(files, masks=[existing(line, _cell(cells, label_column)) for line, cells in rows])
-    numbers, found = _class_numbers(labels), []
-    for line, cells in rows:
-        number = _class_of(_cell(cells, label_column), numbers, len(labels))
-        if number is None:
-            raise InputError(
-                f"{path}, line {line}: {_cell(cells, label_column)!r} does not name one class of the model. "
-                f"Give its name, or its number{f' from 0 to {len(labels) - 1}' if labels else ''}"
-            )
-        found.append(number)
-    return Dataset(files, found)
+def read_dataset(path: PathLike, labels: Sequence[str] = (), suffixes: Collection[str] = IMAGE_SUFFIXES) -> Dataset:
+    """A folder of images, labelled if its subfolders are named for classes; or a `file,label` or `image,mask` CSV."""
+    find = class_finder(labels)
+    if os.path.isdir(path):
+        if not (files := list(map(Path, list_files(path, suffixes)))):
+            raise InputError(f"the folder {path} holds no images")
+        found: Any = [None if file.parent == Path(path) else find(file.parent.name) for file in files]
+        return Dataset(files, None if None in found else found)
+    files, header, cells, lines = read_listing(path)
+    if (column := _column(header, _LABELS)) is None and len(cells[0]) > 1:
+        raise InputError(f"cannot tell which column of {path} holds the labels. Head it `label` or `mask`")
+    given = {line: row[column or 0] for line, row in zip(lines, cells, strict=True) if row}
+    if given and suffix(given[lines[0]]) in IMAGE_SUFFIXES:
+        return Dataset(files, masks=[existing(path, line, name) for line, name in given.items()])
+    found = list(map(find, given.values()))
+    if None in found:
+        line, span = lines[found.index(None)], f" from 0 to {len(labels) - 1}" if labels else ""
+        raise InputError(f"{path}, line {line}: {given[line]!r} is not one class. Give its name, or its number{span}")
+    return Dataset(files, found or None)

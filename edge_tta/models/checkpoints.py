@@ -1,64 +1,136 @@
-"""Weights from a state dict or a training checkpoint."""
+"""Weights from a state dict, or from wherever a trainer's checkpoint keeps them."""
 
 from __future__ import annotations
 
+import logging
 import os
-import pickle
 import re
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Callable, Mapping
 from typing import Any
+
+import safetensors.torch
+import torch
 
 from edge_tta_runtime.errors import InputError
 
+from . import unpickling
 from .found import Weights
+from .names import weights_file
 
-_HEAD = re.compile(r"(module\.|_orig_mod\.)*(fc|heads?|classifier)(\.(fc|head|\d+|low_classifier))?\.bias")
-
-
-def _read_weights(weights: str | os.PathLike[str]) -> Mapping[str, Any]:
-    import safetensors.torch
-    import torch
-
-    try:
-        if Path(weights).suffix.lower() == ".safetensors":
-            state = safetensors.torch.load_file(weights)
-        else:
-            state = torch.load(weights, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        raise InputError(
-            f"{weights} is not a file of plain tensors. Save the model's state_dict() with torch.save or safetensors"
-        ) from error
-    except Exception as error:
-        raise InputError(f"cannot read the weights {weights}: {error}. Give a state dict") from error
-    if not isinstance(state, Mapping):
-        raise InputError(f"{weights} holds a {type(state).__name__}. Give a state dict")
-    for key in ("state_dict", "model_state_dict", "model"):  # training checkpoints nest it
-        state = state[key] if isinstance(state.get(key), Mapping) else state
-    return state
+log = logging.getLogger("edge_tta")
+_WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")  # found at any depth
+_TRAINING_ONLY = re.compile(r"aux|criterion|loss|n_averaged|.*num_batches_tracked$", re.IGNORECASE)
+_AVERAGED = re.compile(r"(?<![a-z])ema(?![a-z])", re.IGNORECASE)
+_USUAL = re.compile(r"(state_dict|model_state_dict|model)\.")
+_MAX_DEPTH = 4
+_ODD_COUNT = 1013  # of classes: no other layer is as wide, so it shows which tensors are the head's
 
 
-def classes_in(weights: Weights) -> dict[str, int]:
-    """The keyword that gives a library model the head that was fine-tuned, whose size is that of its last bias."""
-    state = {} if weights is None else _read_weights(weights)
-    heads = [name for name in state if _HEAD.fullmatch(name)]
-    return {"num_classes": len(state[max(heads)])} if heads else {}
+def _flat(content: Any, prefix: str = "", depth: int = 0) -> dict[str, torch.Tensor]:
+    """Every tensor by its dotted path, so that a nested key and a wrapper's prefix are the same thing."""
+    found = {}
+    if isinstance(content, Mapping) and "_modules" not in content and depth < _MAX_DEPTH:  # not a pickled module
+        for key, value in content.items():
+            name = _WRAPPERS.sub("", f"{prefix}{key}")
+            found |= {name: value} if isinstance(value, torch.Tensor) else _flat(value, f"{name}.", depth + 1)
+    return found
+
+
+class Checkpoint:
+    """`weights` is a path, which may end in `#KEY` to choose among the sets of weights that the file holds."""
+
+    def __init__(self, weights: str | os.PathLike[str]) -> None:
+        self.path, self._key = weights_file(weights)
+        try:
+            is_plain = self.path.lower().endswith(".safetensors")
+            content = safetensors.torch.load_file(self.path) if is_plain else unpickling.read(self.path)
+        except Exception as error:
+            raise InputError(
+                f"cannot read the weights {self.path}: {error}. Give a state dict saved by torch.save or safetensors"
+            ) from error
+        self.tensors = _flat(content)
+        if not self.tensors:
+            raise InputError(
+                f"{self.path} holds no state dict, and a pickled model is not opened, since that would run its code. "
+                "Save the model's state_dict() with torch.save or safetensors"
+            )
+        self.arguments: Mapping[str, Any] = content["args"] if isinstance(content.get("args"), Mapping) else {}
+        self._swapped = "message_hub" in content  # MMEngine saves the average as `state_dict`, and the rest as its EMA
+
+    def _places(self, names: list[str]) -> list[str]:
+        """The prefixes under which all of `names` are found, or else the one with the most of them."""
+        wanted = set(names)
+        counts: dict[str, int] = {}
+        for path in self.tensors:
+            for start in (0, *(dot.end() for dot in re.finditer(r"\.", path))):
+                if path[start:] in wanted and (not self._key or path.startswith(f"{self._key}.")):
+                    counts[path[:start]] = counts.get(path[:start], 0) + 1
+        if self._key and not counts:
+            raise InputError(f"{self.path} has no weights for this model under {self._key!r}. Leave out #{self._key}")
+        whole = [place for place, count in counts.items() if count == len(wanted)]
+        if whole:
+            return whole
+        nearest = max(counts, key=counts.__getitem__, default="")
+        raise self._misfit(f"lacks {next(name for name in names if nearest + name not in self.tensors)!r}")
+
+    def _misfit(self, problem: str) -> InputError:
+        return InputError(
+            f"{self.path} {problem}. Check that the weights belong to this model. If you changed its layers, give a "
+            "function that builds it, as package.module:function"
+        )
+
+    def _choose(self, module: Any) -> tuple[str, list[str]]:
+        """Where the weights that the trainer's own loader would take are, and where the others are."""
+        names = [name for name in _flat(module.state_dict()) if not name.endswith("num_batches_tracked")]
+        places = self._places(names)
+
+        def rank(place: str) -> tuple[bool, bool, bool]:
+            return place == f"{self._key}.", bool(_AVERAGED.search(place)) != self._swapped, bool(_USUAL.match(place))
+
+        best, *others = sorted(places, key=rank, reverse=True)
+        for other in others:
+            if rank(other) == rank(best) and not all(
+                self.tensors[best + n].equal(self.tensors[other + n]) for n in names
+            ):
+                raise InputError(
+                    f"{self.path} holds weights for this model under both {best[:-1]!r} and {other[:-1]!r}. "
+                    f"Choose, as in --weights {self.path}#{best[:-1]}"
+                )
+        return best, others
+
+    def state(self, module: Any) -> dict[str, torch.Tensor]:
+        """The tensors for `module`, whatever their shapes."""
+        place, others = self._choose(module)
+        inside = tuple(other for other in others if len(other) > len(place))
+        return {
+            path.removeprefix(place): tensor
+            for path, tensor in self.tensors.items()
+            if path.startswith(place) and not path.startswith(inside)
+        }
+
+    def load(self, module: Any) -> Any:
+        state, own = self.state(module), {_WRAPPERS.sub("", name): name for name in module.state_dict()}
+        for name in state:
+            if name not in own and not _TRAINING_ONLY.match(name):
+                raise self._misfit(f"has {name!r}, which the model does not")
+        try:
+            module.load_state_dict({own[name]: state[name] for name in state if name in own}, strict=False)
+        except RuntimeError as error:
+            raise self._misfit(f"does not fit: {str(error).splitlines()[1].strip().rstrip('.')}") from error
+        place, others = self._choose(module)
+        if place or others:
+            kind = "averaged (EMA) weights" if _AVERAGED.search(place) else "weights"
+            choice = f"; for the others, give --weights {self.path}#{others[0][:-1]}" if others else ""
+            log.info("taking the %s under %r in %s%s", kind, place[:-1], self.path, choice)
+        return module
+
+    def count_classes(self, build: Callable[[int], Any]) -> int:
+        """The size of the head that was trained. `build` makes the model for a given number of classes."""
+        module = build(_ODD_COUNT)
+        state = self.state(module)
+        heads = [name for name, tensor in module.state_dict().items() if tensor.shape[:1] == (_ODD_COUNT,)]
+        return len(state[heads[0]]) if heads else 0
 
 
 def load(module: Any, weights: Weights) -> Any:
-    if weights is None:
-        return module
-    state = _read_weights(weights)
-    for prefix in ("module.", "_orig_mod."):  # added by DataParallel and torch.compile
-        if not any(name.startswith(prefix) for name in module.state_dict()):
-            state = {name.removeprefix(prefix): value for name, value in state.items()}
-    try:
-        missing, unexpected = module.load_state_dict(state, strict=False)
-    except RuntimeError as error:
-        raise InputError(f"{weights} does not fit this model. Check that they belong together. {error}") from error
-    missing = [name for name in missing if not name.endswith("num_batches_tracked")]
-    unexpected = [name for name in unexpected if not name.startswith("aux")]  # heads used only in training
-    if missing or unexpected:
-        problem = f"lacks {missing[0]!r}" if missing else f"has {unexpected[0]!r}, which the model does not"
-        raise InputError(f"{weights} {problem}. Check that the weights belong to this model")
-    return module
+    return module if weights is None else Checkpoint(weights).load(module)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,3 +19,5 @@ class Found:
     labels: Sequence[str] | None = None
     task: str | None = None
     task_options: Mapping[str, Any] = field(default_factory=dict)  # JSON
+    transform: Callable[[Any], Any] | None = None  # the library's own preprocessing, from a PIL image
+    original: Any = None  # an ONNX file's graph before its outputs were cut or joined

@@ -6,6 +6,7 @@ import copy
 import importlib
 import os
 import sys
+from typing import Any
 
 import torch
 
@@ -15,8 +16,16 @@ from . import checkpoints
 from .found import Found, Weights
 
 
+def _found(module: Any) -> Found:
+    if not type(module).__module__.startswith("transformers."):
+        return Found(module)
+    from .from_hugging_face import task_of
+
+    return Found(module, task=task_of(module))
+
+
 def from_module(module: torch.nn.Module, weights: Weights) -> Found:
-    return Found(module if weights is None else checkpoints.load(copy.deepcopy(module), weights))
+    return _found(module if weights is None else checkpoints.load(copy.deepcopy(module), weights))
 
 
 def from_function(name: str, weights: Weights) -> Found:
@@ -29,4 +38,4 @@ def from_function(name: str, weights: Weights) -> Found:
         sys.path = before
     if not isinstance(module, torch.nn.Module):
         raise InputError(f"{name} returned a {type(module).__name__}. It must return a torch.nn.Module")
-    return Found(checkpoints.load(module, weights))
+    return _found(checkpoints.load(module, weights))

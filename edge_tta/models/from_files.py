@@ -2,23 +2,42 @@
 
 from __future__ import annotations
 
-from edge_tta_runtime.errors import InputError
+import ast
+import copy
+import json
+from collections.abc import Mapping
+from typing import Any
 
+from .. import tasks
 from .found import Found
+
+_PREPROCESSING = ("mean", "std", "resize", "crop_fraction", "interpolation", "fill")
+
+
+def _read_metadata(found: Found, notes: Mapping[str, str]) -> None:
+    """What Ultralytics writes of a classifier, or `--format onnx` of any model."""
+    if notes.get("task") == "classify" and "imgsz" in notes:
+        names = ast.literal_eval(notes["names"])
+        found.task, found.labels = "classify", [names[index] for index in range(len(names))]
+        found.preprocessing = {"mean": 0, "std": 1, "size": ast.literal_eval(notes["imgsz"]), **found.preprocessing}
+    elif '"crop_fraction"' in notes.get("inputs", ""):
+        ours: dict[str, Any] = {key: json.loads(notes.get(key, "null")) for key in ("labels", "task", "task_options")}
+        images = [spec for spec in json.loads(notes["inputs"]) if spec["kind"] == "image"]
+        if len(images) == 1:
+            found.preprocessing |= {key: value for key, value in images[0].items() if key in _PREPROCESSING}
+        found.labels, found.task_options = ours["labels"] or None, ours["task_options"] or {}
+        found.task = ours["task"] if ours["task"] in tasks.NAMES else None  # a file never chooses what is imported
 
 
 def from_onnx(path: str) -> Found:
     import onnx
 
-    module = onnx.load(path)
-    constants = {tensor.name for tensor in module.graph.initializer}
-    values = [value for value in module.graph.input if value.name not in constants]
-    shapes = {value.name: [axis.dim_value for axis in value.type.tensor_type.shape.dim] for value in values}
-    if any(value.type.tensor_type.elem_type != onnx.TensorProto.FLOAT for value in values):
-        raise InputError(f"{path} has an input that is not float32. Save the model in float32, before quantising")
-    if not shapes:
-        raise InputError(f"{path} holds no ONNX model. Check the file")
-    return Found(module, {"declared": shapes})
+    from .onnx_files import normalise
+
+    file = normalise(onnx.load(path), path)
+    found = Found(file.proto, file.preprocessing, original=copy.deepcopy(file.proto))
+    _read_metadata(found, {entry.key: entry.value for entry in file.proto.metadata_props})
+    return found
 
 
 def from_pt2(path: str) -> Found:

@@ -1,41 +1,62 @@
-"""Models from Hugging Face."""
+"""Models from Hugging Face, by the name of a repository or the path of a saved folder."""
 
 from __future__ import annotations
 
+import copy
 from typing import Any
+
+import transformers
 
 from edge_tta_runtime.errors import InputError
 
-from . import checkpoints
+from .checkpoints import Checkpoint
 from .found import Found, Weights
+from .quiet import quiet
+
+# How the name of an architecture ends, as does that of the class that loads it, and its task.
+_HEADS = {"ForSemanticSegmentation": "segment", "ForDepthEstimation": "regress", "ForObjectDetection": "detect"}
+_PROBLEMS = {
+    "single_label_classification": "classify",
+    "multi_label_classification": "multilabel",
+    "regression": "regress",
+}
+
+
+def _head(architectures: list[str] | None) -> str:
+    return next((head for head in _HEADS for name in architectures or () if head in name), "ForImageClassification")
+
+
+def task_of(module: Any) -> str | None:
+    return _HEADS.get(_head([type(module).__name__])) or _PROBLEMS.get(module.config.problem_type)
+
+
+def _fine_tuned(kind: Any, config: Any, checkpoint: Checkpoint) -> Any:
+    def build(classes: int) -> Any:
+        own = copy.deepcopy(config)
+        if classes not in (0, config.num_labels):
+            own.num_labels = classes  # which also drops the old names
+        return kind.from_config(own).float()
+
+    return checkpoint.load(build(checkpoint.count_classes(build)))
 
 
 def find(repo: str, weights: Weights) -> Found:
-    import transformers
-
-    transformers.logging.disable_progress_bar()
-    config = transformers.AutoConfig.from_pretrained(repo)
-    segments = any("Segmentation" in name for name in config.architectures or ())
-    kind = transformers.AutoModelForSemanticSegmentation if segments else transformers.AutoModelForImageClassification
-    module, loading = kind.from_pretrained(repo, dtype="float32", output_loading_info=True)
-    if loading["missing_keys"] and weights is None:
-        raise InputError(f"{repo} has no trained {min(loading['missing_keys'])!r}. Choose a model with a trained head")
-    processor = transformers.AutoImageProcessor.from_pretrained(repo)
-
-    def sides(size: Any) -> tuple[int, int]:
-        return (size["height"], size["width"]) if size.get("height") else (size["shortest_edge"],) * 2
-
-    size, fraction = sides(processor.size), getattr(processor, "crop_pct", None) or 1.0
-    if getattr(processor, "do_center_crop", False):
-        size, fraction = sides(processor.crop_size), min(1, sides(processor.crop_size)[0] / size[0])
-    squashed = processor.size.get("height") or (getattr(processor, "crop_pct", None) and size[0] >= 384)
-    preprocessing = {
-        "size": size,
-        "mean": processor.image_mean if processor.do_normalize else (0, 0, 0),
-        "std": processor.image_std if processor.do_normalize else (1, 1, 1),
-        "crop_fraction": 1.0 if squashed and size[0] >= 384 else fraction,
-        "resize": "stretch" if squashed else "crop",
-        "interpolation": "bicubic" if int(processor.resample) == 3 else "bilinear",
-    }
-    labels = [config.id2label[index].split(",")[0] for index in range(config.num_labels)]
-    return Found(checkpoints.load(module, weights), preprocessing, labels)
+    with quiet():
+        config = transformers.AutoConfig.from_pretrained(repo)
+        processor = transformers.AutoImageProcessor.from_pretrained(repo)
+    kind = getattr(transformers, f"AutoModel{_head(config.architectures)}")
+    if weights is None:
+        with quiet():
+            module, loading = kind.from_pretrained(repo, output_loading_info=True)
+        if missing := [name for name in loading["missing_keys"] if not name.endswith("num_batches_tracked")]:
+            raise InputError(f"{repo} has no trained {min(missing)!r}. Choose a model with a trained head")
+    else:
+        module = _fine_tuned(kind, config, Checkpoint(weights))
+    is_named = module.config.num_labels == config.num_labels and "Depth" not in kind.__name__
+    return Found(
+        module.float().eval(),
+        {"channels": getattr(config, "num_channels", 3)},
+        [config.id2label[index] for index in range(config.num_labels)] if is_named else None,
+        task_of(module),
+        transform=lambda picture: processor(images=picture, return_tensors="pt")["pixel_values"][0],
+    )

@@ -2,34 +2,57 @@
 
 from __future__ import annotations
 
+import logging
+import math
+from typing import Any
+
+from torchvision import models
+
 from edge_tta_runtime.errors import InputError
 
-from . import checkpoints
+from .checkpoints import Checkpoint
 from .found import Found, Weights
+
+log = logging.getLogger("edge_tta")
+
+
+def _fine_tuned(name: str, checkpoint: Checkpoint) -> tuple[Any, int]:
+    """The module and its class count. Some builders set options only with pretrained weights, so those are set here."""
+    options: dict[str, Any] = {}
+    if name in models.list_models(models.segmentation):
+        options = {"weights_backbone": None}
+    elif name.endswith(("googlenet", "inception_v3")):
+        options = {"transform_input": True, "aux_logits": False, "init_weights": False}
+        log.info("building %s with transform_input=True, as it is when fine-tuned from torchvision's weights", name)
+    elif name.startswith("vit_"):
+        tokens = [each.shape[1] for key, each in checkpoint.tensors.items() if key.endswith("encoder.pos_embedding")]
+        options = {"image_size": math.isqrt(tokens[0] - 1) * int(name.rpartition("_")[2])} if tokens else {}
+
+    def build(classes: int) -> Any:
+        return models.get_model(name, num_classes=classes, **options)
+
+    classes = checkpoint.count_classes(build)
+    return checkpoint.load(build(classes)), classes
 
 
 def find(name: str, weights: Weights) -> Found:
-    from torchvision import models
-
-    if name.lower() not in models.list_models():
+    name = name.lower()
+    if name not in models.list_models():
         raise InputError(f"torchvision has no model {name!r}. `torchvision.models.list_models()` lists them")
-    known = models.get_model_weights(name).DEFAULT
-    segments = name.lower() in models.list_models(models.segmentation)
-    classes = len(known.meta["categories"])
+    if any(name in models.list_models(family) for family in (models.video, models.optical_flow)):
+        raise InputError(f"{name} takes several frames at once. Choose a model of single pictures")
+    published = models.get_model_weights(name)
+    known, preprocessing = published.DEFAULT, {}
+    labels = known.meta["categories"]
     if weights is None:
         module = models.get_model(name, weights=known)
     else:
-        shape = {**checkpoints.classes_in(weights), **({"weights_backbone": None} if segments else {})}
-        module = checkpoints.load(models.get_model(name, **shape), weights)
-        classes = shape.get("num_classes") or classes
+        module, classes = _fine_tuned(name, Checkpoint(weights))
+        labels = labels if classes == len(labels) else None
+        if hasattr(module, "image_size"):  # a ViT is published at several sizes, each with its own transform
+            known = next((each for each in published if each.meta["min_size"][0] == module.image_size), known)
+            preprocessing = {"size": module.image_size}
     if getattr(module, "aux_classifier", None) is not None:
         module.aux_classifier = None
-    transform = known.transforms()
-    preprocessing = {"size": transform.resize_size[0], "mean": transform.mean, "std": transform.std}
-    if not segments:
-        preprocessing.update(
-            size=transform.crop_size[0], crop_fraction=transform.crop_size[0] / transform.resize_size[0]
-        )
-    preprocessing["interpolation"] = "bicubic" if transform.interpolation.value == "bicubic" else "bilinear"
-    preprocessing["resize"] = "stretch" if segments else "crop"
-    return Found(module, preprocessing, known.meta["categories"] if classes == len(known.meta["categories"]) else None)
+    task = "segment" if name in models.list_models(models.segmentation) else None
+    return Found(module, preprocessing, labels, task, transform=known.transforms())

@@ -12,6 +12,8 @@ import numpy as np
 from edge_tta_runtime.errors import InputError
 from edge_tta_runtime.info import MAX_SIDE, Array, Input, ModelInfo
 
+RESIZES = ("crop", "stretch", "letterbox")
+
 
 def _image(name: str, size: Any = None, mean: Any = None, std: Any = None, channels: int = 0, **rest: Any) -> Input:
     missing = [f"--{key}" for key, value in {"size": size, "mean": mean, "std": std}.items() if value is None]
@@ -30,7 +32,7 @@ def _image(name: str, size: Any = None, mean: Any = None, std: Any = None, chann
         raise InputError(
             f"{name!r} needs 1 or 3 channels, with a mean and a std for each; it has {channels}, {mean}, {std}"
         )
-    if not all(map(math.isfinite, mean + std)) or min(std) <= 0 or max(map(abs, mean)) > 1:
+    if not all(map(math.isfinite, mean + std)) or min(std) <= 0 or max(map(abs, mean + std)) > 2:
         raise InputError(f"the mean {mean} and std {std} must describe pixels scaled to [0, 1]. Divide them by 255")
     return Input(name, (int(sides[0]), int(sides[1]), channels), "image", mean, std, **rest)
 
@@ -42,9 +44,9 @@ def _declared(name: str, shape: Sequence[int], options: dict[str, Any]) -> Input
             if np.any(np.not_equal(options.get("size", shape[2:]), shape[2:])):
                 raise InputError(f"the file fixes the size of {name!r} at {shape[2]}x{shape[3]}. Leave out --size")
             options = {**options, "size": shape[2:]}
-        return _image(name, channels=shape[1], **options)
-    if len(shape) == 4 and shape[3] in (1, 3):
-        raise InputError(f"the input {name!r} has its channels last. Save the model with channels first (NCHW)")
+        return _image(name, **{**options, "channels": shape[1]})
+    if len(shape) == 4 and shape[3] in (1, 3):  # only a .pt2 file: an ONNX file has been rearranged by now
+        raise InputError(f"the input {name!r} has its channels last. Save the model as ONNX, or with channels first")
     if not all(shape[1:]):
         raise InputError(f"the input {name!r} has no fixed shape. Give it, as in --input {name}=tensor:1x8000")
     return Input(name, tuple(shape[1:]), "tensor")

@@ -32,3 +32,10 @@ def is_bundle(model: Any) -> bool:
     if kind in ("onnx", "pt2"):
         raise InputError(f"{model} must be exported first: edge-tta export {model} -o model.etta")
     return kind == "bundle"
+
+
+def weights_file(weights: str | os.PathLike[str]) -> tuple[str, str]:
+    """The path and the key of `FILE#KEY`. A file whose own name holds the sign has no key."""
+    text = os.fspath(weights)
+    path, sign, key = text.rpartition("#")
+    return (path, key) if sign and not os.path.exists(text) else (text, "")

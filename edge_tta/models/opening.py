@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 import importlib
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from edge_tta_runtime.errors import InputError
 from edge_tta_runtime.info import Input, ModelInfo
 
 from .. import tasks
 from ..io.tables import read_labels
-from . import names
+from . import detectors, names, outputs
 from .found import Found, Weights
-from .inputs import describe
+from .inputs import RESIZES, describe
 
-RESIZES = ("crop", "stretch", "letterbox")
+log = logging.getLogger("edge_tta")
 _FORMS = "timm:NAME, torchvision:NAME, hf:REPO, package.module:function, a .pt2 file or an .onnx file"
 _LIBRARIES = {"timm": "from_timm", "torchvision": "from_torchvision", "hf": "from_hugging_face"}
 
@@ -32,12 +33,21 @@ class Source:
     task: Any = None  # a name or a class for `tasks.find`; None leaves it to the output
     task_options: Mapping[str, Any] = field(default_factory=dict)
     unsettled: tuple[str, ...] = ()  # the inputs whose way of resizing is left to the task
+    original: Any = None  # an ONNX file's graph before its outputs were cut or joined
 
     def settle(self, info: ModelInfo, activation: str | None = None) -> ModelInfo:
         """`info` with its task, class names and ways of resizing. `activation` is what the model ends in."""
         task = self.task or tasks.infer(info.outputs["logits"], activation)
         info = tasks.assign(info, task, self.labels, self.task_options)
-        resize: Any = tasks.of(info).resize
+        drops, resize = tasks.of(info).drops, cast(Any, tasks.of(info).resize)
+        if activation and drops and activation not in drops:
+            raise InputError(
+                f"the model ends in a {activation}, and the task {info.task} would put a {drops[0]} on top of it. "
+                "Leave out --task, or give --task regress to have its outputs as they are"
+            )
+        if self.task is None:
+            ending = f", which ends in a {activation}" if activation else ""
+            log.info("taking the task to be %s, from the model's output%s. If it is not, give --task", task, ending)
         inputs = (replace(spec, resize=resize) if spec.name in self.unsettled else spec for spec in info.inputs)
         return replace(info, inputs=tuple(inputs))
 
@@ -85,6 +95,33 @@ def _find(model: Any, weights: Weights) -> tuple[Found, str]:
         raise InputError(f"cannot load {text}: {type(error).__name__}: {reason}. {mend}") from error
 
 
+def _as_detector(found: Found, size: Any, kind: type[tasks.Task] | None) -> Found:
+    """A detector cut back to its raw heads, with its own preprocessing; any other model as it is."""
+    detector = None if found.original is None or found.task else detectors.from_onnx(found.module, size, kind)
+    if detector is None:
+        return found
+    preprocessing = found.preprocessing | detector.preprocessing
+    return replace(
+        detector, preprocessing=preprocessing, labels=detector.labels or found.labels, original=found.original
+    )
+
+
+def _described(found: Found, inputs: Any, given: dict[str, Any]) -> tuple[Input, ...]:
+    """The inputs, with a `resize` of None where nobody has said."""
+    known, probe = found.preprocessing, None
+    if found.transform is not None:
+        from . import transforms
+
+        probe = transforms.Probe(found.transform, known.get("channels", 3))
+        known = probe.preprocessing(given) | known
+    if given.get("resize") not in (None, known.get("resize")):  # the library's margin belongs to its own way
+        known = known | {"crop_fraction": 1.0}
+    described = describe(inputs, **{"resize": None, **known, **given})
+    if probe is not None and probe.bgr:
+        transforms.take_rgb(found.module, described[0])
+    return described
+
+
 def resolve(
     model: Any,
     *,
@@ -105,11 +142,11 @@ def resolve(
     if isinstance(labels, str | os.PathLike):
         labels = read_labels(labels)
     found, own_name = _find(model, weights)
+    found = _as_detector(found, size, kind)
     given = {"size": size, "mean": mean, "std": std, "resize": resize}
-    options = found.preprocessing | {key: value for key, value in given.items() if value is not None}
-    if resize not in (None, found.preprocessing.get("resize")):
-        options.pop("crop_fraction", None)  # the library's margin belongs to its own way of resizing
-    described = describe(inputs, **{"resize": None, **options})
+    described = _described(found, inputs, {key: value for key, value in given.items() if value is not None})
+    if kind is not None and kind.name not in tasks.NAMES and not (kind.softmax or found.task_options):
+        found.module, found.task_options = outputs.joined(found.module, described, hasattr(kind, "head_class"))
     labels = found.labels if labels is None else labels
     return Source(
         found.module,
@@ -119,4 +156,5 @@ def resolve(
         kind or found.task,
         found.task_options,
         tuple(spec.name for spec in described if not spec.resize),
+        found.original,
     )

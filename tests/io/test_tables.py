@@ -27,6 +27,8 @@ def folder(tmp_path):
         ("a.TXT", "\ufeffcat \r\ngreat white shark, man-eater\r\nchien é\r\n\r\n"),
         ("a.txt", "cat\rgreat white shark, man-eater\rchien é\r"),
         ("a.txt", "0 cat\n1 great white shark, man-eater\n2 chien é\n"),
+        ("a.txt", "0 cat\n2 chien é\n1 great white shark, man-eater\n"),
+        ("a.txt", "3: chien é\n1: cat\n2: great white shark, man-eater\n"),
         ("a.txt", '"cat"\n"great white shark, man-eater"\n"chien é"\n'),
         ("a.csv", 'cat\n"great white shark, man-eater"\nchien é\n'),
         ("a.csv", 'Label\ncat\n"great white shark, man-eater"\nchien é\n'),
@@ -44,6 +46,7 @@ def test_class_names_read_the_same_however_they_were_saved(tmp_path, name, text)
     ("name", "text", "cause"),
     [
         ("a.txt", "\n\n", "no class names"),
+        ("a.txt", "0 cat\n2 dog\n", "each once"),
         ("a.csv", "0,cat\n2,dog\n", "each once"),
         ("a.csv", "cat,chat\ndog,chien\n", "which column"),
         ("a.json", "[1, 2", "not JSON"),
@@ -53,6 +56,11 @@ def test_class_names_read_the_same_however_they_were_saved(tmp_path, name, text)
 def test_class_names_that_are_ambiguous_are_refused(tmp_path, name, text, cause):
     with pytest.raises(InputError, match=cause):
         tables.read_labels(saved(tmp_path, name, text))
+
+
+@pytest.mark.parametrize("names", [("50 km/h", "30 km/h"), ("1 euro", "2 euro"), ("7", "3")])
+def test_a_number_that_is_part_of_a_name_stays(tmp_path, names):
+    assert tables.read_labels(saved(tmp_path, "a.txt", "\n".join(names))) == names
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])

@@ -142,14 +142,6 @@ def test_an_operator_without_a_rule_is_named_with_the_layers_that_could_still_ad
     assert_same_answers(tmp_path / "m.etta", module, 0.01)
 
 
-def test_a_folded_onnx_file_is_refused(traced, tmp_path):
-    onnx.save(traced.proto, tmp_path / "m.onnx")
-    assert export(tmp_path / "m.onnx", "-o", tmp_path / "folded.onnx", "--format", "onnx", *FLAGS).exit_code == 0
-    result = export(tmp_path / "folded.onnx", "-o", tmp_path / "m.etta", *FLAGS)
-    assert result.exit_code == 2 and "folded away" in result.output
-    assert not (tmp_path / "m.etta").exists()
-
-
 def test_an_export_that_disagrees_with_its_source_is_not_written(traced, tmp_path, monkeypatch):
     onnx.save(traced.proto, tmp_path / "m.onnx")
     run = checks._run
