@@ -108,6 +108,7 @@ def select(
         chosen.update(picked)
     if not chosen:
         raise InputError(
-            "the model has neither norm layers nor convolutions. Give --trainable all to adapt its weights"
+            "the model has no norm layer, and no convolution with stored weights to put one after. "
+            "Give --trainable all to adapt its weights"
         )
     return {each.name: each for each in candidates if each in chosen}

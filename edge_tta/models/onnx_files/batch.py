@@ -11,10 +11,9 @@ from edge_tta_runtime.errors import InputError
 from edge_tta_runtime.graph.segments import open_session
 from edge_tta_runtime.info import Array
 
-from ..quiet import quiet
-from .editing import Editor, extents, fed, hoist_constants
+from .editing import Editor, extents, fed, prune
 
-_SHAPE_INPUTS = {"Reshape": 1, "Expand": 1, "Resize": 3}
+_SHAPE_INPUTS = {"Reshape": [1], "Expand": [1], "Resize": [3]}
 _BROADCASTING = ("Add", "Sub", "Mul", "Div", "Concat", "Where")
 _ANY_SIDE = 224  # for trying a file whose images may have any size
 
@@ -27,23 +26,34 @@ def _shape_for_one(shape: Array, frames: int) -> Array:
     return np.where(np.arange(len(shape)) == holders[0], shape // frames, shape) if holders else shape
 
 
-def _rewrite(graph: onnx.GraphProto, frames: int) -> None:
-    editor, moving = Editor(graph), {value.name for value in fed(graph)}
-    for node in editor.nodes:
-        if not moving.intersection(node.input):
-            continue
-        moving.update(node.output)
-        for position, name in enumerate(node.input):
-            is_shape = _SHAPE_INPUTS.get(node.op_type) == position
-            value = editor.constant(name) if is_shape or node.op_type in _BROADCASTING else None
-            if value is not None and is_shape:
-                node.input[position] = editor.store(name, _shape_for_one(value, frames))
-            elif value is not None and value.ndim > 1 and len(value) == frames and (value == value[0]).all():
-                node.input[position] = editor.store(name, value[:1])
-    for value in (*fed(graph), *graph.output):
+def _fixed_operands(model: onnx.ModelProto, inputs: dict[str, Array]) -> list[tuple[onnx.NodeProto, int, Array]]:
+    """The shapes and constants that meet the data, however they are computed: each with its reader and position."""
+    graph, sized = model.graph, all(all(extents(value)) for value in fed(model.graph))
+    moving, places = set(inputs), []
+    for node in graph.node:
+        if moving.intersection(node.input) and not (sized and node.op_type == "Shape"):
+            moving.update(node.output)
+            positions = range(len(node.input)) if node.op_type in _BROADCASTING else _SHAPE_INPUTS.get(node.op_type, ())
+            places += [(node, at) for at in positions if any(node.input[at : at + 1]) and node.input[at] not in moving]
+    probe, names = copy.deepcopy(model), list({node.input[at] for node, at in places})
+    probe.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+    values = dict(zip(names, open_session(probe.SerializeToString()).run(names, inputs), strict=False))
+    return [(node, at, values[node.input[at]]) for node, at in places]
+
+
+def _for_one(model: onnx.ModelProto, inputs: dict[str, Array], frames: int) -> onnx.ModelProto:
+    single = copy.deepcopy(model)
+    editor = Editor(single.graph)
+    for node, position, value in _fixed_operands(single, inputs):
+        if node.op_type in _SHAPE_INPUTS:
+            node.input[position] = editor.store(node.input[position], _shape_for_one(value, frames))
+        elif value.ndim > 1 and len(value) == frames and (value == value[0]).all():
+            node.input[position] = editor.store(node.input[position], value[:1])
+    for value in (*fed(single.graph), *single.graph.output):
         if extents(value)[:1] == [frames]:
             value.type.tensor_type.shape.dim[0].dim_value = 1
-    graph.ClearField("value_info")
+    prune(single.graph)
+    return single
 
 
 def _answers(model: onnx.ModelProto, inputs: dict[str, Array]) -> list[Array]:
@@ -56,15 +66,10 @@ def to_one_frame(model: onnx.ModelProto, path: str) -> onnx.ModelProto:
     frames = next((shape[0] for shape in shapes.values() if len(shape) > 1), 1)
     if frames <= 1:
         return model
-    import onnxscript.optimizer
-
-    rng, single = np.random.default_rng(0), copy.deepcopy(model)
+    rng = np.random.default_rng(0)
     inputs = {name: rng.random([n or _ANY_SIDE for n in shape], np.float32) for name, shape in shapes.items()}
-    with quiet():
-        onnxscript.optimizer.fold_constants(single, onnx_shape_inference=True)
-    hoist_constants(single.graph)
-    _rewrite(single.graph, frames)
     try:
+        single = _for_one(model, inputs, frames)
         found = _answers(single, {name: array[:1] for name, array in inputs.items()})
         for ours, theirs in zip(found, _answers(model, inputs), strict=True):
             if ours.shape != theirs.shape or np.linalg.norm(ours - theirs) > 1e-3 * np.linalg.norm(theirs):
