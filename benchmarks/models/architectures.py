@@ -101,24 +101,23 @@ def compare(name, path):
 
     single, double = autograd(torch.float32), autograd(torch.float64)
     errors = [np.linalg.norm(each - double) / np.linalg.norm(double) for each in (gradient, single)]
-    segments = sorted({op.attrs["type"] for op in bundle.graph.ops if op.kind == "onnx"})
-    return np.abs(logits - frozen).max(), *errors, segments
+    if segments := sorted({op.attrs["type"] for op in bundle.graph.ops if op.kind == "onnx"}):
+        raise edge_tta.EdgeTTAError(f"it needs ONNX Runtime for {', '.join(segments)}")
+    return np.abs(logits - frozen).max(), *errors
 
 
 def main():
-    print("| model | logit error | gradient error | PyTorch's in float32 | on ONNX Runtime |\n|---|---|---|---|---|")
+    print("| model | logit error | gradient error | PyTorch's in float32 |\n|---|---|---|---|")
     failures = 0
     with tempfile.TemporaryDirectory() as folder:
         for name in sys.argv[1:] or SIZES:
             try:
-                logits, gradients, theirs, segments = compare(name, Path(folder) / "model.etta")
+                logits, gradients, theirs = compare(name, Path(folder) / "model.etta")
                 failures += not (logits <= 1e-3 and gradients <= 2e-2)
-                print(
-                    f"| `{name}` | {logits:.0e} | {gradients:.0e} | {theirs:.0e} | {', '.join(segments)} |", flush=True
-                )
+                print(f"| `{name}` | {logits:.0e} | {gradients:.0e} | {theirs:.0e} |", flush=True)
             except edge_tta.EdgeTTAError as error:
                 failures += 1
-                print(f"| `{name}` | refused: {error} | | | |", flush=True)
+                print(f"| `{name}` | refused: {error} | | |", flush=True)
     return bool(failures)
 
 

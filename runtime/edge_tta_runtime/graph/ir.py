@@ -74,6 +74,20 @@ class Op:
     def out(self) -> str:
         return self.outputs["out"]
 
+    @property
+    def label(self) -> str:
+        """Its layer; or, where it is no layer's, the buffer that it writes."""
+        return self.attrs.get("layer") or next(iter(self.outputs.values()), "")
+
+    @property
+    def shape_text(self) -> str:
+        def text(extents: Sequence[int]) -> str:
+            return "x".join(map(str, extents))
+
+        if "kernel" in self.attrs:
+            return f"{text(self.attrs['from'])} to {text(self.attrs['to'])}, {text(self.attrs['kernel'])}"
+        return text(self.attrs.get("shape") or (self.terms[0].out.shape if self.terms else []))
+
     def reads(self) -> Iterator[str]:
         yield from self.inputs.values()
         yield from (view.name for term in self.terms for view in (term.a, term.b) if view is not None)
