@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from edge_tta_runtime.engine import Plan
+from edge_tta_runtime.engine import Plan, Statistics
 from edge_tta_runtime.errors import EdgeTTAError, InputError
 from edge_tta_runtime.graph.engine import GraphModel
 from edge_tta_runtime.graph.gradients import NoGradientRule
@@ -20,6 +20,7 @@ from edge_tta_runtime.graph.ir import leading_to
 from edge_tta_runtime.graph.ops import Kind
 from edge_tta_runtime.graph.segments import INSTALL, open_session
 from edge_tta_runtime.info import Array, spans
+from edge_tta_runtime.live import live_values
 
 from ..models.inputs import examples, normalised
 from .graphs import Traced, logits_of
@@ -55,7 +56,7 @@ def _require(what: str, distance: float, tolerance: float, mend: str) -> None:
         )
 
 
-def check_rules(model: GraphModel, mend: str = "`edge_tta.wrap` runs it") -> None:
+def check_rules(model: GraphModel, mend: str) -> None:
     """Refuses a graph in which some trainable tensor lies before an operator that has no gradient rule."""
     free, errors = model.info.parameters, []
     while free:
@@ -89,7 +90,7 @@ def _run(model: GraphModel) -> tuple[Array, Array, Array]:
         return logits, weights, engine.backward(engine.forward(*state, share=0.0), {"logits": weights})
 
 
-def check_against_module(model: GraphModel, module: Any, mend: str = "`edge_tta.wrap` runs it") -> None:
+def check_against_module(model: GraphModel, module: Any, mend: str) -> None:
     """Gradients are compared only if all that is trainable is the module's own, which a restored norm is not."""
     import torch
 
@@ -165,6 +166,18 @@ def check(model: GraphModel, traced: Traced) -> None:
         check_against_file(model, traced.proto)
     if operators := sorted({op.attrs["type"] for op in model.graph.ops if op.kind == Kind.ONNX}):
         log.warning("there is no kernel for %s, so the device needs %s", ", ".join(operators), INSTALL)
+
+
+def check_live(model: GraphModel, file: onnx.ModelProto) -> None:
+    """`file` takes the model's values as an input."""
+    statistics = Statistics(model.arrays["mean"], model.arrays["var"])
+    arrays = [
+        *normalised(model.info.inputs, examples(model.info.inputs)),
+        live_values(model, (), np.zeros(0), statistics),
+    ]
+    inputs = {value.name: array for value, array in zip(file.graph.input, arrays, strict=True)}
+    (theirs,) = open_session(file.SerializeToString()).run([logits_of(file.graph).name], inputs)
+    _require("outputs", _output_distance(_predict(model), theirs), _OUTPUT_TOLERANCE, _OTHER_WAY)
 
 
 def check_int8(quantised: GraphModel, exact: GraphModel) -> None:

@@ -7,8 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -20,7 +19,7 @@ from edge_tta_runtime.engine import Batch, Plan
 from edge_tta_runtime.graph.engine import GraphModel
 from edge_tta_runtime.info import Array
 
-from ..models.onnx_files.editing import live_nodes
+from ..models.onnx_files.editing import Editor, attribute
 from .lowering.layers import UNMEASURED
 from .trainable import NORMS
 
@@ -64,20 +63,26 @@ def _identity(mean: Array, var: Array) -> list[Array]:
 
 def restore_norms(graph: onnx.GraphProto, *, only_if_none: bool = False) -> list[str]:
     """Returns the names of the new scales and shifts. The new layers have no statistics until `calibrated`."""
-    nodes, readers = live_nodes(graph), defaultdict(set)
-    for node in nodes:
-        for name in node.input:
-            readers[name].add(node.op_type)
+    editor = Editor(graph)
+    nodes, readers = (
+        editor.nodes,
+        {name: {node.op_type for node in each if node} for name, each in editor.readers.items()},
+    )
     if not _was_folded(nodes, readers) or (only_if_none and any(node.op_type in NORMS for node in nodes)):
         return []
+    bare = [conv for conv in _hidden_convolutions(graph, nodes) if readers[conv.output[0]].isdisjoint(NORMS)]
+    return add_norms(graph, {conv.output[0] for conv in bare if conv.input[1] in editor.stored})
+
+
+def add_norms(graph: onnx.GraphProto, results: Collection[str]) -> list[str]:
+    """Adds an identity after each convolution whose output is named. That name passes to the new layer's output."""
     shapes = {tensor.name: tensor.dims for tensor in graph.initializer}
-    places = {node.output[0]: index for index, node in enumerate(graph.node) if node.output}
     added: list[str] = []
-    for conv in _hidden_convolutions(graph, nodes):
-        weights, result = conv.input[1], conv.output[0]
-        if weights not in shapes or not readers[result].isdisjoint(NORMS):
+    for place, conv in enumerate(list(graph.node), 1):
+        if conv.output[0] not in results:
             continue
-        groups = next((attribute.i for attribute in conv.attribute if attribute.name == "group"), 1)
+        weights, result = conv.input[1], conv.output[0]
+        groups = attribute(conv, "group", 1)
         channels = shapes[weights][0] if conv.op_type == "Conv" else shapes[weights][1] * groups
         layer = f"{weights.removesuffix('.weight')}.norm"
         while f"{layer}.weight" in shapes:
@@ -90,7 +95,7 @@ def restore_norms(graph: onnx.GraphProto, *, only_if_none: bool = False) -> list
         norm = helper.make_node(
             "BatchNormalization", [conv.output[0], *names], [result], layer, UNMEASURED, epsilon=_EPSILON
         )
-        graph.node.insert(places[result] + len(added) // 2 + 1, norm)
+        graph.node.insert(place + len(added) // 2, norm)
         added += names[:2]
     return added
 

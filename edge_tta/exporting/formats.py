@@ -1,173 +1,130 @@
-"""Exports for other runtimes: the adapted model as plain ONNX, and ONNX Runtime's on-device training artifacts."""
+"""Exports for other runtimes: ONNX files with what has been learnt among their weights, or as an input."""
 
 from __future__ import annotations
 
-import contextlib
+import copy
 import json
 import logging
 import os
-import tempfile
 from collections.abc import Sequence
 from dataclasses import asdict, replace
-from pathlib import Path
 
-import numpy as np
 import onnx
 import onnxscript.optimizer
 from onnx import helper, numpy_helper
 
 from edge_tta_runtime import container
 from edge_tta_runtime.errors import InputError
-from edge_tta_runtime.info import Array, Layer, spans
+from edge_tta_runtime.info import ModelInfo, spans
 
 from ..methods import preparation
-from ..models.onnx_files.editing import live_nodes
+from ..models.onnx_files.editing import Editor, extents, live_nodes
 from ..models.opening import Source
+from ..models.quiet import quiet
 from ..session import state as state_files
-from . import trainable
-from .graphs import Traced, drop_final_activation, logits_of, to_onnx
+from . import PathLike, checks, folded, live, trainable
+from .graphs import Traced, final_activation, to_onnx
+from .lowering import lower
+from .lowering.layers import UNMEASURED
 
 log = logging.getLogger("edge_tta")
-_OPSET = 18  # widely read by compilers, and by onnxruntime-training
-_IR_VERSION = 10
+OPSET = 18  # widely read by compilers, and by onnxruntime-training
+IR_VERSION = 10
 
 
-def _batch_norms(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
+def batch_norms(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
     """Those with stored statistics, in running order."""
     stored = {tensor.name for tensor in graph.initializer}
     return [node for node in live_nodes(graph) if node.op_type == "BatchNormalization" and node.input[3] in stored]
 
 
-def _take_state(traced: Traced, path: str | os.PathLike[str]) -> None:
-    graph = traced.proto.graph
-    stored, norms = {tensor.name: tensor for tensor in graph.initializer}, _batch_norms(graph)
-    layers = tuple(Layer(node.name, "batch_norm", stored[node.input[3]].dims[0], 0) for node in norms)
-    method = container.Container(path, state_files.FORMAT).meta.get("method", "")
-    arrays, details = state_files.load(path, replace(traced.info, layers=layers), method)
-    known = {each.name: each for each in traced.parameters}
-    for name, span in spans(tuple(known[name] for name in details["parameters"])).items():
-        stored[name].CopyFrom(numpy_helper.from_array(arrays["values"][span].reshape(known[name].shape), name))
-    start = 0
-    for node, layer in zip(norms, layers, strict=True):
-        for position, key in ((3, "mean"), (4, "var")):  # a layer that runs twice has adapted twice
-            node.input[position] = name = f"{node.output[0]}.{key}"
-            graph.initializer.append(numpy_helper.from_array(arrays[key][start : start + layer.channels], name))
-        start += layer.channels
+def _whole(source: Source, traced: Traced) -> onnx.ModelProto:
+    """The user's own file, with the decoding that a bundle does without, and with the same norms as the bundle."""
+    if source.original is None:
+        return traced.proto
+    whole = copy.deepcopy(source.original)
+    trainable.unshare(whole.graph)
+    folded.add_norms(whole.graph, {node.output[0] for node in traced.proto.graph.node if node.doc_string == UNMEASURED})
+    return whole
+
+
+def _take_state(graph: onnx.GraphProto, traced: Traced, info: ModelInfo, path: PathLike) -> None:
+    if container.Container(path, state_files.FORMAT).meta.get("fingerprint", "").startswith(f"{info.fingerprint}-"):
+        raise InputError(
+            f"{path} was learnt on a calibrated bundle, without which its values mean nothing. "
+            "Export with --format onnx-live, and give that file and the bundle to `edge-tta fold`"
+        )
+    parameters, values, statistics = live.served(path, replace(info, parameters=tuple(traced.parameters)))
+    editor = Editor(graph)
+    for parameter, span in zip(parameters, spans(parameters).values(), strict=True):
+        tensor = numpy_helper.from_array(values[span].reshape(parameter.shape), parameter.name)
+        editor.stored[parameter.name].CopyFrom(tensor)
+    for node, span in zip(batch_norms(traced.proto.graph), info.statistics_spans.values(), strict=True):
+        # A layer that runs twice has adapted twice, so each node gets statistics of its own.
+        names = [editor.store(f"{node.output[0]}.{key}", array[span]) for key, array in statistics._asdict().items()]
+        editor.makers[node.output[0]].input[3:] = names
 
 
 def _simplified(proto: onnx.ModelProto) -> onnx.ModelProto:
-    """With constants and batch norms folded."""
-    simple = onnxscript.optimizer.optimize(proto)
-    simple.ir_version = min(simple.ir_version, _IR_VERSION)
+    """With constants folded, and batch norms too where their values are fixed."""
+    with quiet():
+        simple = onnxscript.optimizer.optimize(proto)
+    simple.ir_version = min(simple.ir_version, IR_VERSION)
+    simple.ClearField("doc_string")
     for node in simple.graph.node:
         node.ClearField("metadata_props")  # stack traces, with the paths of the machine that exported it
     return simple
 
 
-def write_onnx(
-    source: Source, path: str | os.PathLike[str], prepare: Sequence[str], state: str | os.PathLike[str] | None
-) -> None:
-    traced = to_onnx(source, prepare, opset=_OPSET)
-    if state is not None:
-        _take_state(traced, state)
-    proto = _simplified(traced.proto)
-    described = {"inputs": [asdict(spec) for spec in source.inputs], "labels": source.labels}
-    helper.set_model_props(proto, {key: json.dumps(value) for key, value in described.items()})
+def _write(proto: onnx.ModelProto, traced: Traced, info: ModelInfo, path: PathLike) -> None:
+    """With what a host must know to prepare frames and read answers, beside any metadata that the file had."""
+    described = {"inputs": [asdict(spec) for spec in info.inputs], "labels": info.labels}
+    if [value.name for value in proto.graph.output] == [value.name for value in traced.proto.graph.output]:
+        described |= {"task": info.task, "task_options": info.task_options}
+    notes = {entry.key: entry.value for entry in proto.metadata_props}
+    helper.set_model_props(proto, {key: json.dumps(value) for key, value in described.items()} | notes)
     with container.atomic_write(path) as file:
         file.write(proto.SerializeToString())
     log.info("wrote %s", os.fspath(path))
 
 
-def _add_entropy(graph: onnx.GraphProto) -> str:
-    """Makes the mean entropy of the logits the first output, and returns the name of the logits."""
-    drop_final_activation(graph)
-    logits = logits_of(graph)
-    dims = logits.type.tensor_type.shape.dim
-    axes: Array = np.array([-1], np.int64)
-    graph.initializer.append(numpy_helper.from_array(axes, "entropy.axes"))
-    # Its LogSoftmax has a gradient along the last axis only; and it mistakes an idle Transpose for a real one.
-    move = {"op_type": "Transpose", "perm": [0, *range(2, len(dims)), 1]} if len(dims) > 2 else {"op_type": "Identity"}
-    graph.node.extend(
-        [
-            helper.make_node(inputs=[logits.name], outputs=["entropy.logits"], **move),
-            helper.make_node("LogSoftmax", ["entropy.logits"], ["entropy.log"], axis=-1),
-            helper.make_node("Exp", ["entropy.log"], ["entropy.p"]),
-            helper.make_node("Mul", ["entropy.p", "entropy.log"], ["entropy.terms"]),
-            helper.make_node("ReduceSum", ["entropy.terms", "entropy.axes"], ["entropy.sums"]),
-            helper.make_node("ReduceMean", ["entropy.sums"], ["entropy.mean"], keepdims=0),
-            helper.make_node("Neg", ["entropy.mean"], ["entropy"]),
-        ]
-    )
-    graph.output.insert(0, helper.make_tensor_value_info("entropy", onnx.TensorProto.FLOAT, []))
-    return logits.name
+def write_onnx(source: Source, path: PathLike, prepare: Sequence[str], state: PathLike | None) -> None:
+    traced = to_onnx(source, prepare, opset=OPSET)
+    info = source.settle(lower(traced.proto, traced.info, {}).info, final_activation(traced.proto.graph))
+    whole = _whole(source, traced)
+    if state is not None:
+        _take_state(whole.graph, traced, info, state)
+    _write(_simplified(whole), traced, info, path)
 
 
-def _mend_artifacts() -> None:
-    """As generated, two of the files in the working folder do not load."""
-    optimiser = onnx.load("optimizer_model.onnx")
-    optimiser.ir_version = _IR_VERSION  # it is stamped with the installed onnx's, which may be too new
-    onnx.save(optimiser, "optimizer_model.onnx")
-    evaluation = onnx.load("eval_model.onnx")
-    for node in evaluation.graph.node:
-        if node.op_type == "BatchNormalization":  # training mode is switched off, but its outputs are left on
-            del node.output[1:]
-    onnx.save(evaluation, "eval_model.onnx")
+def write_live(source: Source, path: PathLike, choices: str | Sequence[str] | None, prepare: Sequence[str]) -> None:
+    """For the bundle that is exported with the same `choices` and `prepare`."""
+    traced = named = to_onnx(source, prepare, opset=OPSET)
+    if traced.module is not None and any(node.op_type == "InstanceNormalization" for node in traced.proto.graph.node):
+        named = to_onnx(source, prepare)  # a group norm is spelt out at this opset, which hides its scale and shift
+    chosen = trainable.select(named.parameters, choices, preparation.extra_trainable(prepare))
+    model = lower(traced.proto, traced.info, chosen)
+    info = source.settle(model.info, final_activation(traced.proto.graph))
+    nodes, shapes = batch_norms(traced.proto.graph), onnx.shape_inference.infer_shapes(traced.proto, data_prop=True)
+    axes = {value.name: len(extents(value)) for value in (*shapes.graph.value_info, *shapes.graph.output)}
+    norms = {node.output[0]: axes.get(node.output[0]) or 4 for node in nodes}
+    others = {each.name for each in info.parameters} - {name for node in nodes for name in node.input}
+
+    def made_live(proto: onnx.ModelProto) -> onnx.ModelProto:
+        pieces = live.expose(proto.graph, norms, others)
+        proto = proto if traced.module is None else _simplified(proto)
+        live.join(proto, pieces, info.fingerprint)
+        return proto
+
+    whole = _whole(source, traced)
+    result = made_live(traced.proto)
+    checks.check_live(model, result)
+    _write(result if whole is traced.proto else made_live(whole), traced, info, path)
 
 
 def write_ort_training(
-    source: Source, path: str | os.PathLike[str], choices: str | Sequence[str] | None, prepare: Sequence[str]
+    source: Source, path: PathLike, choices: str | Sequence[str] | None, prepare: Sequence[str]
 ) -> None:
-    """`path` is a folder. The training model uses batch statistics, and returns the entropy and the logits."""
-    try:
-        from onnxruntime.training import artifacts
-    except ImportError as error:
-        raise InputError(
-            "--format ort-training needs onnxruntime-training, which replaces onnxruntime. In an environment of its "
-            'own, run pip install "edge-tta[ort-training]" and pip install --force-reinstall --no-deps '
-            "onnxruntime-training==1.19.2"
-        ) from error
-    if os.path.exists(path) and not os.path.isdir(path):
-        raise InputError(f"--format ort-training writes a folder, and {path} is a file. Choose another name")
-    traced = to_onnx(source, prepare, opset=_OPSET, any_batch=True)
-    chosen = trainable.select(traced.parameters, choices, preparation.extra_trainable(prepare))
-    proto = traced.proto
-    proto.graph.input.extend(  # as inputs, they are safe from folding
-        helper.make_tensor_value_info(each.name, onnx.TensorProto.FLOAT, each.shape) for each in chosen.values()
-    )
-    onnxscript.optimizer.fold_constants(proto, onnx_shape_inference=True)
-    graph = proto.graph
-    for node in _batch_norms(graph):
-        kept = [attribute for attribute in node.attribute if attribute.name != "training_mode"]
-        node.ClearField("attribute")
-        node.attribute.extend([*kept, helper.make_attribute("training_mode", 1)])
-    for node in (*_batch_norms(graph), *(node for node in graph.node if node.op_type == "LayerNormalization")):
-        node.output[1:] = [f"{node.output[0]}.{key}" for key in ("mean", "spread")]  # its gradients read these
-    logits, nodes = _add_entropy(graph), live_nodes(graph)
-    read = {name for node in nodes for name in node.input}
-    inputs = [value for value in graph.input if value.name not in chosen]
-    lean = helper.make_graph(nodes, graph.name, inputs, graph.output, [t for t in graph.initializer if t.name in read])
-    frozen = [t.name for t in lean.initializer if t.name not in chosen and t.data_type == t.FLOAT and t.dims]
-    # The library writes scratch files into the working folder, and may fail halfway.
-    target, home = Path(path).resolve(), os.getcwd()
-    with tempfile.TemporaryDirectory(dir=target.parent) as folder, contextlib.ExitStack() as stack:
-        os.chdir(folder)
-        stack.callback(os.chdir, home)
-        try:
-            artifacts.generate_artifacts(
-                helper.make_model(lean, opset_imports=proto.opset_import, ir_version=_IR_VERSION),
-                requires_grad=[name for name in chosen if name in read],
-                frozen_params=frozen,
-                optimizer=artifacts.OptimType.SGD,
-                loss_input_names=["entropy"],
-                additional_output_names=[logits],
-            )
-        except Exception as error:
-            reason = str(error).strip().rpartition("was false. ")[2]
-            raise InputError(
-                f"onnxruntime-training cannot differentiate this model: {reason}. Export a bundle"
-            ) from error
-        _mend_artifacts()
-        target.mkdir(exist_ok=True)
-        for name in ("checkpoint", "training_model.onnx", "eval_model.onnx", "optimizer_model.onnx"):
-            os.replace(name, target / name)
-    log.info("wrote the training artifacts to %s", os.fspath(path))
+    from . import ort_training
+
+    ort_training.write(source, path, choices, prepare)

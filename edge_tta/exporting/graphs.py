@@ -63,12 +63,6 @@ def drop_final_activation(graph: onnx.GraphProto) -> None:
         node.ClearField("attribute")
 
 
-def drop_final_softmax(graph: onnx.GraphProto) -> bool:
-    if found := final_activation(graph) == "softmax":
-        drop_final_activation(graph)
-    return found
-
-
 def _drop_integer_outputs(graph: onnx.GraphProto) -> None:
     """Such as the class id that some files give beside the scores."""
     floats = [value for value in graph.output if value.type.tensor_type.elem_type in (0, onnx.TensorProto.FLOAT)]

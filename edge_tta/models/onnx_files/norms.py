@@ -73,8 +73,9 @@ def _group_norms(editor: Editor) -> Iterator[tuple[onnx.NodeProto, onnx.NodeProt
             yield node, helper.make_node("GroupNormalization", [found["x"], *vectors], node.output, **options)
 
 
-def _fold_into_convolutions(editor: Editor) -> None:
+def fold_into_convolutions(graph: onnx.GraphProto) -> None:
     """A frozen batch norm is left as a product and a sum by channel, which would each cost a pass over the data."""
+    editor = Editor(graph)
     for conv in editor.nodes:
         while conv.op_type == "Conv" and len(readers := editor.readers.get(conv.output[0], [])) == 1:
             if (node := readers[0]) is None or node.op_type not in ("Mul", "Add"):
@@ -106,4 +107,4 @@ def fuse(graph: onnx.GraphProto) -> None:
     for node, norm in [*_layer_norms(editor), *_group_norms(editor)]:
         norm.name = node.name
         node.CopyFrom(norm)
-    _fold_into_convolutions(Editor(graph))
+    fold_into_convolutions(graph)
