@@ -183,8 +183,9 @@ class Descent(Batched):
                 "Export it with a wider --trainable, or use the method frozen"
             )
         needs = replace(super().needs(info, options), level="gradients", trainable=trainable, value_copies=9)
-        # Besides the logits: their softmax and its logarithm, a gradient, and temporaries.
-        return replace(needs, bytes_per_frame=3 * needs.bytes_per_frame)
+        # Besides the logits: their softmax and its logarithm, a gradient, and temporaries. Boxes need only a gradient.
+        task = tasks.of(info)
+        return replace(needs, bytes_per_frame=(3 if task.softmax or task.dense else 1) * needs.bytes_per_frame)
 
     @property
     def optimiser(self) -> Optimiser:
@@ -229,7 +230,7 @@ class Descent(Batched):
                 parts.append(self.gradient(recording, {"logits": upstream}))
         finite = [part for part in parts if part is not None]
         gradient = np.sum(finite, axis=0) if parts and len(finite) == len(parts) else None
-        return replace(recording, outputs={"logits": np.concatenate(logits)}), gradient
+        return replace(recording, outputs={"logits": np.concatenate(logits)}) if logits[1:] else recording, gradient
 
     def summed_gradient(self, passes: Sequence[tuple[Recording, Array]]) -> Array | None:
         """For a loss over several passes, each with the gradient of its logits. None unless all are finite."""
