@@ -102,15 +102,21 @@ def torch_model(
         ) from error
     from edge_tta_runtime.pytorch import TorchModel
 
+    from . import tasks
     from .methods import preparation
+    from .models import calibration
     from .models.opening import resolve
 
     has_frames = calibrate is not None
     prepare = (*preparation.checked(prepare, has_frames), *preparation.for_method(method, options, has_frames))
+    calibration.check(calibrate)
     source = resolve(model, **described)
     module = preparation.modify(source.module, prepare)
     wrapped = TorchModel(module, source.inputs, source.labels, source.name, device)
-    wrapped.info = source.settle(wrapped.info)
+    activation = wrapped.final_activation
+    wrapped.info = source.settle(wrapped.info, activation)
+    if activation and activation not in tasks.of(wrapped.info).drops:
+        wrapped.keep_final_activation()
     ceiling.count_device(device, wrapped.weight_bytes)
     if has_frames:
         wrapped.info = replace(wrapped.info, prepared=_calibrated(wrapped, prepare, calibrate, ceiling))
@@ -119,9 +125,9 @@ def torch_model(
 
 
 def _calibrated(model: Model, prepare: Sequence[str], calibrate: Any, ceiling: Ceiling) -> dict[str, Any]:
-    from .exporting import calibration
     from .memory.ledger import MARGIN_BYTES, baseline_bytes
     from .methods import preparation
+    from .models import calibration
 
     frames, classes = calibration.read(calibrate, model.info)
     room_bytes = ceiling.explicit_bytes and max(1, ceiling.explicit_bytes - baseline_bytes(ceiling) - MARGIN_BYTES)

@@ -20,6 +20,7 @@ _COMMANDS = {
     "profile": "Measure memory and speed under one ceiling or several.",
     "eval": "Compare methods on a shifted stream.",
     "inspect": "Describe a bundle.",
+    "fold": "Write an ONNX file with what has been learnt among its weights.",
     "demo": "Show frozen beside adapted on a clip that turns foggy.",
 }
 _INTERRUPTED = 130

@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 from numpy.random import default_rng  # now, so that its libraries are counted before the plan is made
 
-from edge_tta_runtime.engine import Batch, Plan
+from edge_tta_runtime.engine import Batch, Plan, Statistics
 from edge_tta_runtime.errors import InputError
-from edge_tta_runtime.info import ModelInfo
+from edge_tta_runtime.info import Array, ModelInfo, Parameter
 
 from ..methods import Context, Method
 from ..methods.batches import completed
@@ -43,6 +43,8 @@ class Camera:
         self._method: Method | None = None
         # With no method, all that has been learnt. With one, what it learnt under earlier plans and cannot use now.
         self._resting = AdaptedState()
+        self._served: tuple[tuple[Parameter, ...], Array, Statistics] | None = None  # read without the lock
+        self._live: tuple[object, Array] | None = None
         self._last_report: dict[str, Any] = {}
 
     @property
@@ -89,6 +91,19 @@ class Camera:
                 self._runtime.admit(self)
             return self._method or self._start(self._resting)
 
+    @property
+    def values(self) -> Array:
+        """What is being served, as the input `values` of the model's live ONNX file. It never waits for learning."""
+        from edge_tta_runtime.live import live_values
+
+        self._runtime.check()
+        while (served := self._served) is None:
+            _ = self.method
+        if (live := self._live) is None or live[0] is not served:
+            live = self._live = served, live_values(self._runtime.governor.model, *served)
+            live[1].flags.writeable = False
+        return live[1]
+
     def __call__(self, frame: Any) -> Result:
         """Answer a frame, a batch of frames, or a mapping of input names to either, and adapt on it."""
         runtime, scheduler = self._runtime, self._runtime.scheduler
@@ -101,6 +116,7 @@ class Camera:
             batch, geometries, single = frames.prepare(frame, self.info, self._bgr, self.crop)
             stalled = scheduler.inline_seconds
             logits, adapted = method.answer_any(batch)
+            self._publish(method)
             results = [
                 dataclasses.replace(self.task.result(raw, geometry), logits=raw, adapted=bool(flag), geometry=geometry)
                 for raw, geometry, flag in zip(logits, geometries, adapted, strict=True)
@@ -165,7 +181,7 @@ class Camera:
         with self._runtime.turn():
             self._runtime.scheduler.abandon(self)
             self.context.rng = default_rng(self.seed)
-            self._method, self._resting = None, AdaptedState()
+            self._method, self._resting, self._served = None, AdaptedState(), None
 
     def save_state(self, path: str | os.PathLike[str], *, frames: bool = False) -> None:
         """Write what has been learnt, atomically. Camera frames that the method holds go in only with `frames`."""
@@ -224,7 +240,12 @@ class Camera:
         # Whole weight matrices are what a step down has to be rid of; everything else is small enough to keep.
         resting = learnt.without_frames().only({p for p in learnt.parameters if p.kind != "weight"})
         self._method, self._resting = method, resting
+        self._publish(method)
         return method
+
+    def _publish(self, method: Method) -> None:
+        if self._served is None or self._served[1] is not method.values or self._served[2] is not method.statistics:
+            self._served = method.engine.plan.trainable, method.values, method.statistics
 
     def _sample(self) -> dict[str, int]:
         usage = self._runtime.ceiling.usage()

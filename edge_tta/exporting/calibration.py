@@ -1,5 +1,0 @@
-"""Moved to `models.calibration`, which `wrap` may import."""
-
-from ..models.calibration import read
-
-__all__ = ["read"]
