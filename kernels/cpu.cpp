@@ -3,7 +3,9 @@
 
 #include "core/mapping_guard.h"
 
-#if defined(__aarch64__) && defined(__linux__)
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 #endif
 
@@ -14,7 +16,11 @@ static const char* best_build() {
       __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq")) {
     return "avx512";
   }
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return "avx2";
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    unsigned features, unused;  // not every compiler that can build for AVX-VNNI has a name for it here
+    const bool vnni = __get_cpuid_count(7, 1, &features, &unused, &unused, &unused) && features >> 4 & 1;
+    return HAS_AVXVNNI && vnni ? "avxvnni" : "avx2";
+  }
 #elif defined(__aarch64__) && defined(__linux__)
   if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) return "dotprod";
 #endif

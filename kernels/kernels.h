@@ -10,10 +10,10 @@
 namespace edge_tta {
 
 // conv/convolution.cpp
-Kernel conv(Threads pool, Tensor x, Tensor weights, Tensor weight_scale, Tensor out, Window window, bool transposed,
-            Epilogue epilogue);
-Index conv_scratch_bytes(Shape in, Shape out, Window window, bool transposed, Index groups, bool quantised,
-                         bool x_bf16);
+Kernel conv(Threads pool, std::vector<Tensor> parts, Tensor weights, Tensor weight_scale, Tensor out, Window window,
+            bool transposed, Epilogue epilogue);
+Index conv_scratch_bytes(Shape in, Shape out, Window window, bool transposed, Index groups, bool quantised, Index parts,
+                         bool x_plain);
 
 // conv/dwconv.cpp
 Kernel depthwise(Threads pool, Tensor x, Tensor weights, Tensor out, Window window, bool transposed, Epilogue epilogue);

@@ -75,9 +75,9 @@ MODULE(MODULE_NAME, m) {
   nb::class_<Storage>(m, "Storage").def(nb::init<int, double>()).def_prop_ro("sparse", &Storage::sparse);
   nb::class_<Window>(m, "Window").def(nb::init<Window::Pair, Window::Pair, Window::Pair, Window::Pair>());
   nb::class_<Epilogue>(m, "Epilogue")
-      .def(nb::init<Tensor, Tensor, Tensor, Tensor, Tensor, float, Tensor, Activation>(), "bias"_a.none(),
+      .def(nb::init<Tensor, Tensor, Tensor, Tensor, Tensor, float, Tensor, Activation, bool>(), "bias"_a.none(),
            "scale"_a.none(), "shift"_a.none(), "mean"_a.none(), "var"_a.none(), "eps"_a, "residual"_a.none(),
-           "activation"_a);
+           "activation"_a, "residual_last"_a = false);
   nb::class_<Norm>(m, "Norm").def(
       nb::init<Tensor, Tensor, Tensor, Tensor, Index, float, Activation, Tensor, Tensor, Storage>(), "scale"_a,
       "shift"_a, "share"_a.none(), "moments"_a.none(), "groups"_a, "eps"_a, "activation"_a, "saved"_a.none(),

@@ -65,7 +65,7 @@ def main():
     for size in (1, 3):
         exact = rng.standard_normal((CHANNELS, CHANNELS, size, size), np.float32)
         for precision, (weights, scale) in {"fp32": (exact, None), "int8": layouts.quantise(exact)}.items():
-            kernel = kernels.conv(POOL, x, layouts.pack(weights, 1), scale, out, window(size), False, PLAIN)
+            kernel = kernels.conv(POOL, [x], layouts.pack(weights, 1), scale, out, window(size), False, PLAIN)
             operations = 2 * out.size * CHANNELS * size * size
             print(
                 f"{size}x{size} convolution, {precision}: {operations / milliseconds(kernel) / 1e6:.0f} G operations/s"

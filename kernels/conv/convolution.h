@@ -12,14 +12,16 @@ struct ConvShape {
   Window window;
   bool transposed;
   Index groups;
-  bool quantised, x_bf16;
+  bool quantised;
+  Index parts;   // of the input
+  bool x_plain;  // it is one contiguous array of float32
 };
 
 class Convolution {
  public:
   // The arrays that a run works on. `scale` is that of 8-bit weights, where it lies along the sum.
   struct Operands {
-    Reals x;
+    const std::vector<Pixels>& x;
     const float *weights, *scale;
     FoldedEpilogue epilogue;
   };

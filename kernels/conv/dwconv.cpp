@@ -10,7 +10,10 @@ namespace edge_tta {
 class Depthwise {
  public:
   Depthwise(const Shape& in, const Shape& out, const Window& window, bool transposed)
-      : in_(in), out_(out), width_(round_up(in[3], kLanes)) {
+      : in_(in),
+        out_(out),
+        width_(round_up(in[3], kLanes)),
+        most_rows_(std::clamp<Index>(6144 / width_, kPixels, 8 * kPixels)) {
     for (const Pass& pass : window.passes(transposed, out[1], out[2])) {
       phases_.push_back({pass, strokes_of(pass, window)});
       most_strokes_ = std::max<Index>(most_strokes_, phases_.back().strokes.size());
@@ -26,11 +29,13 @@ class Depthwise {
       BumpAllocator allocator{scratch};
       const Buffers b = allocate(allocator);
       std::fill_n(b.zeros, width_, 0.f);
+      Sums sums{b.sums, width_, 0, 0, in_[3], task / bands, b.pixels, most_rows_};
       for (Index i = task % bands * together; i < (task % bands + 1) * together; ++i) {
         for (const Phase& phase : phases_) {
-          if (i < phase.pass.y.count) row(phase, task / bands, i, x, weights, epilogue, b);
+          if (i < phase.pass.y.count) row(phase, i, x, weights, epilogue, b, sums);
         }
       }
+      epilogue.write(sums);
     });
   }
 
@@ -53,12 +58,14 @@ class Depthwise {
     void* inputs[kMostInputs];
   };
   struct Buffers {
-    float* zeros;
+    float *zeros, *sums;
+    Index* pixels;
     Reading* readings;
   };
 
   Buffers allocate(BumpAllocator& allocator) const {
-    return {allocator.take(width_), allocator.take<Reading>(most_strokes_)};
+    return {allocator.take(width_), allocator.take(most_rows_ * width_), allocator.take<Index>(most_rows_),
+            allocator.take<Reading>(most_strokes_)};
   }
 
   std::vector<Stroke> strokes_of(const Pass& pass, const Window& window) const {
@@ -95,51 +102,46 @@ class Depthwise {
   // Up to kPixels outputs in a row.
   struct Stretch {
     const Reading *readings, *end;
-    Index moved;                   // how many elements past the listed inputs they read
-    Index place, spacing, pixels;  // in the output
-    Reals soon;                    // a batch is larger than the caches, so this many lines of the next row are fetched
+    Index moved;  // how many elements past the listed inputs they read
+    Reals soon;   // a batch is larger than the caches, so this many lines of the next row are fetched
     Index lines;
   };
 
   template <bool kBf16>
-  __attribute__((noinline)) void sum(const Stretch s, const float* weights, const FoldedEpilogue& epilogue) const {
-    epilogue.write(2 * kPixels * s.spacing, LAMBDA(auto channels) {
-      for_vectors(in_[3], LAMBDA(Index c, Index n) {
-        Vec sums[kPixels] = {};
-        for (Index line = 0; line < s.lines; ++line) s.soon.fetch(c * s.lines + line * kLanes);
-        for (const Reading* r = s.readings; r < s.end; ++r) {
-          switch (r->stroke->length * 10 + r->stroke->step) {
-            case 31:
-              add<3, 1, kBf16>(*r, weights + c, s.moved + c, n, sums);
-              break;
-            case 32:
-              add<3, 2, kBf16>(*r, weights + c, s.moved + c, n, sums);
-              break;
-            case 21:
-              add<2, 1, kBf16>(*r, weights + c, s.moved + c, n, sums);
-              break;
-            case 22:
-              add<2, 2, kBf16>(*r, weights + c, s.moved + c, n, sums);
-              break;
-            default:
-              add<1, 1, kBf16>(*r, weights + c, s.moved + c, n, sums);
-          }
+  __attribute__((noinline)) void sum(const Stretch s, const float* weights, float* to) const {
+    const Index width = width_;
+    for_vectors(in_[3], LAMBDA(Index c, Index n) {
+      Vec sums[kPixels] = {};
+      for (Index line = 0; line < s.lines; ++line) s.soon.fetch(c * s.lines + line * kLanes);
+      for (const Reading* r = s.readings; r < s.end; ++r) {
+        switch (r->stroke->length * 10 + r->stroke->step) {
+          case 31:
+            add<3, 1, kBf16>(*r, weights + c, s.moved + c, n, sums);
+            break;
+          case 32:
+            add<3, 2, kBf16>(*r, weights + c, s.moved + c, n, sums);
+            break;
+          case 21:
+            add<2, 1, kBf16>(*r, weights + c, s.moved + c, n, sums);
+            break;
+          case 22:
+            add<2, 2, kBf16>(*r, weights + c, s.moved + c, n, sums);
+            break;
+          default:
+            add<1, 1, kBf16>(*r, weights + c, s.moved + c, n, sums);
         }
-        const auto put = channels(c, n);
-        UNROLL
-        for (int p = 0; p < kPixels; ++p) {
-          if (p < s.pixels) put(s.place + p * s.spacing, sums[p]);
-        }
-      });
+      }
+      UNROLL
+      for (int p = 0; p < kPixels; ++p) store(to + p * width + c, sums[p]);
     });
-    for (Index p = 0; epilogue.is_deferred() && p < s.pixels; ++p)
-      epilogue.activate_deferred(s.place + p * s.spacing, in_[3]);
   }
 
-  void row(const Phase& phase, Index frame, Index i, Reals x, const float* weights, const FoldedEpilogue& epilogue,
-           const Buffers& b) const {
+  // Adds a row's outputs to `sums`, which is written out whenever it is full.
+  void row(const Phase& phase, Index i, Reals x, const float* weights, const FoldedEpilogue& epilogue, const Buffers& b,
+           Sums& sums) const {
     const Axis &down = phase.pass.y, &across = phase.pass.x;
-    const Index channels = in_[3], first = (frame * out_[1] + down.first + i * down.out_step) * out_[2] + across.first;
+    const Index channels = in_[3], frame = sums.frame,
+                first = (down.first + i * down.out_step) * out_[2] + across.first;
     Index count = 0, listed = -1;  // the second: where the readings were listed, if none of them is padding
     for (Index j = 0; j < across.count; j += kPixels) {
       const Index left = j * across.in_step;
@@ -159,27 +161,26 @@ class Depthwise {
         }
       }
       const Index below = frame * in_[1] + i * down.in_step + (down.taps.empty() ? 0 : down.taps.back().offset) + 1;
-      const Stretch stretch{b.readings,
-                            b.readings + count,
-                            inside ? (left - listed) * channels : 0,
-                            (first + j * across.out_step) * channels,
-                            across.out_step * channels,
-                            std::min(kPixels, across.count - j),
+      const Stretch stretch{b.readings, b.readings + count, inside ? (left - listed) * channels : 0,
                             x + (below * in_[2] + left * down.in_step) * channels,
                             in_[0] > 1 ? kPixels * across.in_step * down.in_step : 0};
-      x.bf16 ? sum<true>(stretch, weights, epilogue) : sum<false>(stretch, weights, epilogue);
+      if (sums.rows + kPixels > most_rows_) epilogue.write(sums), sums.rows = 0;
+      float* to = b.sums + sums.rows * width_;
+      x.bf16 ? sum<true>(stretch, weights, to) : sum<false>(stretch, weights, to);
+      for (Index p = j; p < std::min(j + kPixels, across.count); ++p)
+        b.pixels[sums.rows++] = first + p * across.out_step;
     }
   }
 
   Shape in_, out_;
-  Index width_, most_strokes_ = 0;
+  Index width_, most_rows_, most_strokes_ = 0;
   std::vector<Phase> phases_;
 };
 
 Kernel depthwise(Threads pool, Tensor x, Tensor weights, Tensor out, Window window, bool transposed,
                  Epilogue epilogue) {
   x.check("x", kReal, kRead, {-1, -1, -1, -1});
-  out.check("out", kReal, kWrite, {x.shape[0], -1, -1, x.shape[3]});
+  out.check_pixels("out", kWrite, {x.shape[0], -1, -1, x.shape[3]});
   weights.check("weights", kFloat, kRead, {window.taps(), x.shape[3]});
   epilogue.check(out);
   return {[=, c = Depthwise(x.shape, out.shape, window, transposed)] {

@@ -9,141 +9,83 @@
 namespace edge_tta {
 
 constexpr Index kPanel = 16;
-constexpr Index kMr = 6;
-constexpr Index kNrVectors = kLanes == 16 ? 4 : kLanes == 8 ? 2 : 4;
-constexpr Index kNr = kNrVectors * kLanes;
+constexpr Index kNrVectors = kLanes == 8 ? 2 : 4;
+constexpr Index kNr = kNrVectors * kLanes;               // columns of a strip, and floats between rows of sums
 constexpr Index kBlockWords = kLanes == 16 ? 128 : 256;  // so that a block of the right operand stays in the L1 cache
+// Sums are handed on this many rows at a time, while they are in the L1 cache. The last group takes a short remainder.
+constexpr Index kGroupRows = 24, kMostGroupRows = 36;
 
 // A run of the sum: where it starts in each left row, at which word of a panel, and its length.
 struct Run {
   Index left, right, words;
+  Index paired = 0;  // leading words that `dot8` can take two at a time
 };
 using Block = std::vector<Run>;
 
-// Joins the runs that continue each other, and deals them into blocks of about kBlockWords.
-inline std::vector<Block> blocks_of(const std::vector<Run>& runs) {
-  Index total = 0;
-  for (const Run& run : runs) total += run.words;
-  const Index limit = ceil_div(total, std::max<Index>(1, (total + kBlockWords / 2) / kBlockWords));
-  std::vector<Block> blocks(1);
-  Index room = limit;
-  for (Run run : runs) {
-    while (run.words > 0) {
-      if (room == 0) blocks.emplace_back(), room = limit;
-      const Index words = std::min(run.words, room);
-      Run* last = blocks.back().empty() ? nullptr : &blocks.back().back();
-      if (last && last->left + last->words == run.left && last->right + last->words == run.right) {
-        last->words += words;
-      } else {
-        blocks.back().push_back({run.left, run.right, words});
-      }
-      run = {run.left + words, run.right + words, run.words - words};
-      room -= words;
-    }
-  }
-  return blocks;
-}
+struct Runs {
+  const Run *first, *last;
+  const Run* begin() const { return first; }
+  const Run* end() const { return last; }
+};
 
 struct Panels {
   const float* data;
   Index stride;  // between panels
 };
 
-// Stands in where finished tiles go to memory like the others, rather than to a sink that takes them from registers.
-struct NoSink {
-  template <class Sums>
-  void take(const Sums&, Index) const {}
+// Memory that will be needed soon. A tile fetches one cache line for each word that it sums.
+struct Prefetcher {
+  struct Span {
+    const char *at, *end;
+  };
+  Panels weights{};
+  Index panels = 0;  // one for each of the next tiles; the spans come after them
+  Span spans[4] = {};
+  Index span_count = 0;
+
+  void add(const void* at, const void* end) {
+    if (span_count < 4) spans[span_count++] = {static_cast<const char*>(at), static_cast<const char*>(end)};
+  }
 };
 
-// Of the left operand's rows from `row`. Their sums are left in `sums`, unless there is a sink.
-template <class TileSink, bool kQuantised, int kRows, int kVectors>
-void tile(const float* const* rows, Index row, const Block& block, Panels right, const float* ahead, float* sums,
-          bool resume, const TileSink* sink) {
-  using Sum = std::conditional_t<kQuantised, Ints, Vec>;
-  Sum sum[kRows][kVectors];
-  UNROLL
-  for (int r = 0; r < kRows; ++r) {
-    UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      sum[r][v] = resume ? load<Sum>(sums + r * kNr + v * kLanes) : Sum{};
-    }
-  }
-  for (const Run& run : block) {
-    const float* left[kRows];
-    UNROLL
-    for (int r = 0; r < kRows; ++r) left[r] = rows[row + r] + run.left;
-    const float* word = right.data + run.right * kPanel;
-    for (Index k = 0; k < run.words; ++k, word += kPanel, ahead += kPanel) {
-      __builtin_prefetch(ahead, 0, 2);
-      Sum w[kVectors];
-      UNROLL
-      for (int v = 0; v < kVectors; ++v) {
-        w[v] = load<Sum>(word + v * kLanes / kPanel * right.stride + v * kLanes % kPanel);
-      }
-      UNROLL
-      for (int r = 0; r < kRows; ++r) {
-        std::conditional_t<kQuantised, int32_t, float> scalar;
-        std::memcpy(&scalar, left[r] + k, 4);
-        const Sum a = scalar - Sum{};
-        UNROLL
-        for (int v = 0; v < kVectors; ++v) {
-          if constexpr (kQuantised) {
-            sum[r][v] = dot4(sum[r][v], a, w[v]);
-          } else {
-            sum[r][v] += a * w[v];
-          }
-        }
-      }
-    }
-  }
-  if (sink) return sink->take(sum, row);
-  UNROLL
-  for (int r = 0; r < kRows; ++r) {
-    UNROLL
-    for (int v = 0; v < kVectors; ++v) store(sums + r * kNr + v * kLanes, sum[r][v]);
-  }
+// Joins the runs that continue each other, and deals them into blocks of about kBlockWords.
+std::vector<Block> blocks_of(const std::vector<Run>& runs);
+
+// Marks the words of a block in which these 8-bit weights cannot overflow `dot8`. `to` has room for a run a word.
+Runs pair_words(Runs block, Panels right, Run* to);
+
+// sums = rows @ right, for up to kNr columns. With `resume` it adds to the sums.
+void gemm(bool quantised, const float* const* rows, Index count, Runs block, Panels right, Index columns, float* sums,
+          bool resume, Prefetcher& prefetcher);
+
+// The scratch that `multiply` needs for its sums.
+inline Index sum_floats(Index count, size_t blocks) {
+  return (blocks == 1 ? std::min(count, kMostGroupRows) : count) * kNr;
 }
 
-template <class TileSink, bool kQuantised, size_t... I>
-constexpr auto tile_table(std::index_sequence<I...>) {
-  return std::array{&tile<TileSink, kQuantised, I / kNrVectors + 1, I % kNrVectors + 1>...};
-}
-
-template <class TileSink = NoSink>
-INLINE auto tile_for(bool quantised, Index rows, Index columns) {
-  constexpr auto order = std::make_index_sequence<kMr * kNrVectors>{};
-  static constexpr std::array tables{tile_table<TileSink, false>(order), tile_table<TileSink, true>(order)};
-  return tables[quantised][(rows - 1) * kNrVectors + ceil_div(columns, kLanes) - 1];
-}
-
-// Multiplies `count` rows by up to kNr columns, and calls `finish(first_row, rows, sums)` for each finished
-// tile, in order. `sums` is scratch for count * kNr floats.
-template <class F, class TileSink = NoSink>
+// Multiplies `count` rows by up to kNr columns, and calls `sink(first_row, rows, sums)` for each group, in order.
+template <class F>
 INLINE void multiply(bool quantised, const float* const* rows, Index count, const std::vector<Block>& blocks,
-                     Panels right, Index columns, float* sums, F finish, const TileSink* sink = nullptr) {
+                     Panels right, Index columns, float* sums, Prefetcher& prefetcher, F sink) {
   const Index panels = ceil_div(columns, kPanel);
+  alignas(Run) char room[kHasDot8 ? 2 * kBlockWords * sizeof(Run) : 1];
   for (size_t b = 0; b < blocks.size(); ++b) {
-    // At one frame, weights come straight from memory: the first tiles each fetch one panel of the next block.
+    // At one frame, weights come straight from memory, so each block fetches the next.
     const bool last = b + 1 == blocks.size();
-    const float* next = right.data + (last ? panels * right.stride : blocks[b + 1][0].right * kPanel);
-    for (Index row = 0, t = 0; row < count; row += kMr, ++t) {
-      const Index height = std::min(kMr, count - row);
+    prefetcher.weights = {right.data + (last ? panels * right.stride : blocks[b + 1][0].right * kPanel), right.stride};
+    prefetcher.panels = panels;
+    Runs block{blocks[b].data(), blocks[b].data() + blocks[b].size()};
+    if (kHasDot8 && quantised && count >= kGroupRows) block = pair_words(block, right, reinterpret_cast<Run*>(room));
+    for (Index row = 0, height; row < count; row += height) {
+      height = count - row <= kMostGroupRows ? count - row : kGroupRows;
       float* out = blocks.size() == 1 ? sums : sums + row * kNr;
-      const float* ahead = t < panels ? next + t * right.stride : right.data;
-      tile_for<TileSink>(quantised, height, columns)(rows, row, blocks[b], right, ahead, out, b > 0,
-                                                     last ? sink : nullptr);
-      if (last) finish(row, height, out);
+      gemm(quantised, rows + row, height, block, right, columns, out, b > 0, prefetcher);
+      if (last) sink(row, height, out);
     }
   }
 }
 
 // Copies a strided matrix of `words` rows into panels.
-inline Panels pack_panels(float* to, Reals from, Index words, Index columns, Index row_stride, Index column_stride) {
-  for (Index c = 0; c < columns; c += kPanel) {
-    gather(to + c * words, kPanel, from + c * column_stride, words, std::min(kPanel, columns - c), row_stride,
-           column_stride);
-  }
-  return {to, words * kPanel};
-}
+Panels pack_panels(float* to, Reals from, Index words, Index columns, Index row_stride, Index column_stride);
 
 }  // namespace edge_tta

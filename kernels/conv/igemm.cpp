@@ -4,26 +4,25 @@
 // quantises the band of input that it reads to that band's own range, so no range is calibrated and none goes stale.
 #include "conv/convolution.h"
 #include "conv/gemm.h"
-#include "conv/quantiser.h"
 
 namespace edge_tta {
 
-constexpr Index kBandPixels = 400;  // enough rows of the product to pay for streaming the weights past them
+constexpr Index kBandPixels = 400;   // enough rows of the product to pay for streaming the weights past them
+constexpr Index kBandWords = 24576;  // the most that a band grows to, for the sake of staging fewer rows twice
 
 class Igemm : public Convolution {
  public:
-  Igemm(const Shape& in, const Shape& out, const Window& window, bool transposed, Index groups, bool quantised,
-        bool x_bf16)
-      : in_(in),
-        out_(out),
-        quantised_(quantised),
-        x_bf16_(x_bf16),
-        groups_(groups),
-        inputs_(in[3] / groups),
-        outputs_(out[3] / groups),
-        words_(quantised ? ceil_div(inputs_, 4) : inputs_),
-        taps_(window.taps()) {
-    for (const Pass& pass : window.passes(transposed, out[1], out[2])) add_pass(pass, window);
+  explicit Igemm(const ConvShape& s)
+      : in_(s.in),
+        out_(s.out),
+        quantised_(s.quantised),
+        x_plain_(s.x_plain),
+        groups_(s.groups),
+        inputs_(s.in[3] / s.groups),
+        outputs_(s.out[3] / s.groups),
+        words_(s.quantised ? ceil_div(inputs_, 4) : inputs_),
+        taps_(s.window.taps()) {
+    for (const Pass& pass : s.window.passes(s.transposed, out_[1], out_[2])) add_pass(pass, s.window);
   }
 
   Index scratch_floats() const override { return scratch_floats_; }
@@ -38,7 +37,7 @@ class Igemm : public Convolution {
     }
     pool.run(tasks * splits, scratch_floats_, [&](Index i, float* scratch) {
       const Index part = i % splits;
-      compute(tasks_[i / splits], panels * part / splits, panels * (part + 1) / splits, operands, scratch);
+      compute(i / splits, panels * part / splits, panels * (part + 1) / splits, operands, scratch);
     });
   }
 
@@ -57,7 +56,7 @@ class Igemm : public Convolution {
   struct Buffers {
     float *staged, *ones, *sums, *column_sums;
     const float** rows;
-    Index* places;
+    Index* pixels;
     Range* ranges;
   };
 
@@ -74,7 +73,7 @@ class Igemm : public Convolution {
       return a.taps.front().offset >= 0 && (a.count - 1) * a.in_step + a.taps.back().offset < size;
     };
     const bool unpadded = !l.empty && inside(pass.y, in_[1]) && inside(pass.x, in_[2]);
-    l.direct = l.empty || (!quantised_ && !x_bf16_ && unpadded);
+    l.direct = l.empty || (!quantised_ && x_plain_ && unpadded);
     l.by_pixel = unpadded && pass.y.span() == 1 && pass.x.span() == 1 && in_[3] >= 192;
     l.width = l.direct ? in_[2] : (pass.x.count - 1) * pass.x.in_step / l.step_x + pass.x.span();
     std::vector<Run> runs;
@@ -89,9 +88,13 @@ class Igemm : public Convolution {
     layouts_.push_back(l);
 
     // Bands depend on the frame's size alone, so results do not change with the batch or the number of threads.
-    // A pointwise layer's are even in number, so that two threads each keep to the rows that they have just written.
-    const Index pixels = pass.y.count * pass.x.count, unit = taps_ == 1 && pixels > kBandPixels / 4 ? 2 : 1;
-    const Index bands = std::min(pass.y.count, round_up(ceil_div(pixels, kBandPixels), unit));
+    // They are even in number, so that two threads each keep to the rows that they have just written.
+    const Index pixels = pass.y.count * pass.x.count, unit = pixels > (taps_ == 1 ? 100 : 256) ? 2 : 1;
+    // Neighbouring bands both stage the rows between them, which should be no more than a quarter of the work.
+    const Index shared = l.direct ? 0 : pass.y.span() - pass.y.in_step;
+    const Index tall = std::min({4 * shared, kBandWords / (l.width * pixel_words()), in_[1] / 4}) / pass.y.in_step;
+    const Index wanted = std::min(ceil_div(pixels, kBandPixels), ceil_div(pass.y.count, std::max<Index>(tall, 1)));
+    const Index bands = std::min(pass.y.count, round_up(wanted, unit));
     const Index frames = in_[0];
     const Index together = std::clamp<Index>(kBandPixels / 2 / pixels, 1, frames);
     for (Index frame = 0; frame < frames; frame += together) {
@@ -110,11 +113,11 @@ class Igemm : public Convolution {
     const Index count = task.frames * task.rows * l.pass.x.count + 1;
     return {allocator.take(l.direct ? 0 : task.frames * staged_rows(l, task.rows) * l.width * pixel_words()),
             allocator.take(quantised_ ? l.ones : 0),
-            allocator.take(std::max(count, kMr) * kNr),
+            allocator.take(sum_floats(count, l.blocks.size())),
             allocator.take(kNr),
             allocator.take<const float*>(count),
             allocator.take<Index>(count),
-            allocator.take<Range>(count)};
+            allocator.take<Range>(l.by_pixel ? count : task.frames)};
   }
 
   // Calls `body(staged_pixel, input_pixel, pixels)` for each stretch of a band that lies inside the frame.
@@ -139,136 +142,133 @@ class Igemm : public Convolution {
     clear_to(staged_rows(l, task.rows) * l.width);
   }
 
-  void stage_floats(const Layout& l, const Task& task, Reals frame, float* staged) const {
+  void stage_floats(const Layout& l, const Task& task, Index frame, const Operands& o, float* staged) const {
     const Index channels = in_[3];
     clear_border(l, task, staged, 0);
-    for_stretches(l, task, LAMBDA(Index to, Index from, Index pixels) {
-      for_vectors(pixels * channels,
-              LAMBDA(Index i, Index n) { store(staged + to * channels + i, frame.get(from * channels + i, n), n); });
-    });
-  }
-
-  // Transposed, the weights' scales lie along the sum, so they are applied to the input here.
-  template <bool kScaled>
-  void stage_levels(const Layout& l, const Task& task, Reals frame, const float* scale, float* staged,
-                    Range* ranges) const {
-    const Quantiser<kScaled> quantiser{frame, reinterpret_cast<uint8_t*>(staged), scale, groups_, inputs_};
-    if (l.by_pixel) {
-      return for_stretches(l, task, LAMBDA(Index to, Index from, Index pixels) {
-        for (Index p = 0; p < pixels; ++p)
-          ranges[to + p] = quantiser.run(LAMBDA(auto body) { body(to + p, from + p, 1); });
+    for (const Pixels part : o.x) {
+      for_stretches(l, task, LAMBDA(Index to, Index from, Index pixels) {
+        const bool flat = part.pitch == channels && part.channels == channels;
+        for (Index p = 0; p < (flat ? 1 : pixels); ++p) {
+          const Reals values = part.at(frame, from + p);
+          float* row = staged + (to + p) * channels;
+          for_vectors((flat ? pixels : 1) * part.channels, LAMBDA(Index i, Index n) { store(row + i, values.get(i, n), n); });
+        }
       });
+      staged += part.channels;
     }
-    const Range range = quantiser.run(LAMBDA(auto body) { for_stretches(l, task, body); });
-    clear_border(l, task, staged, int(range.zero));
-    std::fill_n(ranges, task.rows * l.pass.x.count, range);
   }
 
-  // Stages the task's input and lists, for each row of the product, where it is read and written. Returns the rows.
-  Index prepare(const Task& task, const Operands& o, const Buffers& b) const {
+  // Fills one range, or one for each pixel.
+  void stage_levels(const Layout& l, const Task& task, Index frame, const Operands& o, float* staged,
+                    Range* ranges) const {
+    // Transposed, the weights' scales lie along the sum, so they are applied to the input.
+    const Quantiser quantiser{o.x, frame, o.scale, groups_, inputs_, reinterpret_cast<uint8_t*>(staged)};
+    if (l.by_pixel) {
+      return for_stretches(
+          l, task,
+          LAMBDA(Index to, Index from, Index pixels) { quantiser.quantise_each(ranges + to, to, from, pixels); });
+    }
+    Extent extent;
+    for_stretches(l, task, LAMBDA(Index, Index from, Index pixels) { quantiser.measure(extent, from, pixels); });
+    const Range range = *ranges = Quantiser::range_of(extent);
+    for_stretches(l, task, LAMBDA(Index to, Index from, Index pixels) { quantiser.quantise(range, to, from, pixels); });
+    clear_border(l, task, staged, int(range.zero));
+  }
+
+  // Stages the task's input, and lists where each row of the product is read and the pixel that it is written to.
+  void prepare(const Task& task, const Operands& o, const Buffers& b) const {
     const Layout& l = layouts_[task.layout];
     const Pass& pass = l.pass;
-    Index count = 0;
-    if (quantised_) {  // a first row of ones yields the weights' column sums, which undo the zero point
-      std::memset(b.ones, 1, 4 * l.ones);
-      b.rows[count++] = b.ones;
-    }
+    const Index width = pass.x.count, per_frame = task.rows * width;
+    const Index down = (l.direct ? pass.y.in_step : pass.y.in_step / l.step_y) * l.width * pixel_words();
+    const Index across = l.empty ? 0 : (l.direct ? pass.x.in_step : pass.x.in_step / l.step_x) * pixel_words();
     for (Index f = 0; f < task.frames; ++f) {
-      const Reals frame = o.x + (task.frame + f) * in_[1] * in_[2] * in_[3];
       const float* origin = b.staged;
-      Index down = 0, across = 0;
       if (!l.direct) {
         float* staged = b.staged + f * staged_rows(l, task.rows) * l.width * pixel_words();
-        if (!quantised_) {
-          stage_floats(l, task, frame, staged);
-        } else if (o.scale) {
-          stage_levels<true>(l, task, frame, o.scale, staged, b.ranges + count);
-        } else {
-          stage_levels<false>(l, task, frame, o.scale, staged, b.ranges + count);
-        }
-        origin = staged, down = pass.y.in_step / l.step_y, across = pass.x.in_step / l.step_x;
+        quantised_ ? stage_levels(l, task, task.frame + f, o, staged, b.ranges + (l.by_pixel ? f * per_frame : f))
+                   : stage_floats(l, task, task.frame + f, o, staged);
+        origin = staged;
       } else if (l.empty) {
-        std::fill_n(b.ranges + count, task.rows * pass.x.count, Range{});
+        b.ranges[f] = {};
       } else {
         const Index pixel = (task.row * pass.y.in_step + pass.y.taps[0].offset) * l.width + pass.x.taps[0].offset;
-        origin = static_cast<float*>(frame.data) + pixel * pixel_words(), down = pass.y.in_step,
-        across = pass.x.in_step;
+        origin = static_cast<float*>(o.x[0].at(task.frame + f, pixel).data);
       }
       for (Index i = 0; i < task.rows; ++i) {
-        const Index y = (task.frame + f) * out_[1] + pass.y.first + (task.row + i) * pass.y.out_step;
-        for (Index j = 0; j < pass.x.count; ++j, ++count) {
-          b.rows[count] = origin + (i * down * l.width + j * across) * pixel_words();
-          b.places[count] = (y * out_[2] + pass.x.first + j * pass.x.out_step) * out_[3];
-        }
+        const float** rows = b.rows + 1 + f * per_frame + i * width;
+        for (Index j = 0; j < width; ++j) rows[j] = origin + i * down + j * across;
       }
     }
-    return count;
+    for (Index i = 0, step = pass.x.out_step; i < task.rows; ++i) {
+      const Index first = (pass.y.first + (task.row + i) * pass.y.out_step) * out_[2] + pass.x.first;
+      for (Index j = 0; j < width; ++j) b.pixels[i * width + j] = first + j * step;
+    }
   }
 
-  // Takes the tiles of one strip of columns.
-  struct TileSink {
-    FoldedEpilogue epilogue;
-    Buffers buffers;
-    Index channel, columns, ahead;
-
-    template <class Sum, int kRows, int kVectors>
-    INLINE void take(const Sum (&sums)[kRows][kVectors], Index row) const {
-      constexpr bool kQuantised = std::is_same_v<Sum, Ints>;
-      const Index* places = buffers.places + row;
-      const Range* ranges = buffers.ranges + row;
-      const bool has_ones = kQuantised && row == 0;
-      epilogue.write(ahead, LAMBDA(auto channels) {
-        UNROLL
-        for (int v = 0; v < kVectors; ++v) {
-          const auto put = channels(channel + v * kLanes, v + 1 < kVectors ? kLanes : columns - v * kLanes);
-          if (has_ones) store(buffers.column_sums + v * kLanes, convert<Vec>(sums[0][v]));
-          const Vec column_sums = load(buffers.column_sums + v * kLanes);
-          UNROLL
-          for (int r = 0; r < kRows; ++r) {
-            const Vec sum = convert<Vec>(sums[r][v]);
-            if (r > 0 || !has_ones)
-              put(places[r], kQuantised ? (sum - ranges[r].zero * column_sums) * ranges[r].step : sum);
-          }
-        }
-      });
+  // The input of the task after this one, which the same thread most likely takes next.
+  Prefetcher input_after(Index index, const Operands& o) const {
+    Prefetcher prefetcher;
+    if (index + 1 == Index(tasks_.size()) || layouts_[tasks_[index + 1].layout].empty) return prefetcher;
+    const Task& next = tasks_[index + 1];
+    const Axis& y = layouts_[next.layout].pass.y;
+    const auto end_of = [&](Index rows) {
+      return rows ? std::clamp<Index>((rows - 1) * y.in_step + y.taps.back().offset + 1, 0, in_[1]) * in_[2] : 0;
+    };
+    for (const Pixels& part : o.x) {
+      prefetcher.add(part.at(next.frame, end_of(next.row)).data,
+                     part.at(next.frame + next.frames - 1, end_of(next.row + next.rows)).data);
     }
-  };
+    return prefetcher;
+  }
 
-  void compute(const Task& task, Index first_panel, Index end_panel, const Operands& o, float* scratch) const {
+  void compute(Index index, Index first_panel, Index end_panel, const Operands& o, float* scratch) const {
+    const Task& task = tasks_[index];
+    const Layout& l = layouts_[task.layout];
     BumpAllocator allocator{scratch};
     const Buffers b = allocate(task, allocator);
-    const Index count = prepare(task, o, b), per_group = ceil_div(outputs_, kPanel);
-    const Index panel_stride = taps_ * words_ * kPanel, ahead = 2 * kMr * out_[3];
+    prepare(task, o, b);
+    const Index per_frame = task.rows * l.pass.x.count, count = task.frames * per_frame;
+    // A first row of ones yields the weights' column sums, which undo the zero point.
+    const Index ranges = !quantised_ ? 0 : l.by_pixel ? count : task.frames;
+    const bool ones = std::any_of(b.ranges, b.ranges + ranges, [](Range range) { return range.zero != 0; });
+    if (ones) std::memset(b.ones, 1, 4 * l.ones), b.rows[0] = b.ones;
+    std::fill_n(b.column_sums, kNr, 0.f);
+
+    Prefetcher prefetcher = input_after(index, o);
+    const Index per_group = ceil_div(outputs_, kPanel), panel_stride = taps_ * words_ * kPanel;
     for (Index panel = first_panel, rows_group = 0, width; panel < end_panel; panel += width) {
       const Index group = panel / per_group, column = panel % per_group * kPanel;
       const Index left = std::min(end_panel, (group + 1) * per_group) - panel;
       width = ceil_div(left, ceil_div(left, kNr / kPanel));  // even strips, since a narrow one runs slowly
-      if (group != rows_group && !layouts_[task.layout].empty) {
-        for (Index r = quantised_; r < count; ++r) b.rows[r] += (group - rows_group) * words_;
+      if (group != rows_group && !l.empty) {
+        for (Index r = 1; r <= count; ++r) b.rows[r] += (group - rows_group) * words_;
         rows_group = group;
       }
       const Index channel = group * outputs_ + column, columns = std::min(width * kPanel, outputs_ - column);
-      const Panels panels{o.weights + panel * panel_stride, panel_stride};
-      const TileSink sink{o.epilogue, b, channel, columns, ahead};
-      const auto activate_deferred = LAMBDA(Index row, Index height, const float*) {
-        if (!o.epilogue.is_deferred()) return;
-        for (Index r = std::max<Index>(row, quantised_); r < row + height; ++r)
-          o.epilogue.activate_deferred(b.places[r] + channel, columns);
+      Index f = 0, done = 0;  // the frame, and the rows of it that have been written
+      const auto sink = LAMBDA(Index row, Index height, const float* sums) {
+        if (ones && row == 0) std::memcpy(b.column_sums, sums, 4 * kNr), sums += kNr, --height;
+        for (Index rows; height > 0; height -= rows, sums += rows * kNr) {
+          rows = std::min(height, per_frame - done);
+          const Range* range = quantised_ ? b.ranges + (l.by_pixel ? f * per_frame + done : f) : nullptr;
+          o.epilogue.write({sums, kNr, rows, channel, columns, task.frame + f, b.pixels + done,
+                            kGroupRows * l.pass.x.out_step, range, quantised_ && l.by_pixel, b.column_sums});
+          if ((done += rows) == per_frame) ++f, done = 0;
+        }
       };
-      multiply(quantised_, b.rows, count, layouts_[task.layout].blocks, panels, columns, b.sums, activate_deferred,
-               &sink);
+      multiply(quantised_, b.rows + !ones, count + ones, l.blocks, {o.weights + panel * panel_stride, panel_stride},
+               columns, b.sums, prefetcher, sink);
     }
   }
 
   Shape in_, out_;
-  bool quantised_, x_bf16_;
+  bool quantised_, x_plain_;
   Index groups_, inputs_, outputs_, words_, taps_, scratch_floats_ = 0;  // channels and words are per group
   std::vector<Layout> layouts_;
   std::vector<Task> tasks_;
 };
 
-std::shared_ptr<Convolution> plan_igemm(const ConvShape& s) {
-  return std::make_shared<Igemm>(s.in, s.out, s.window, s.transposed, s.groups, s.quantised, s.x_bf16);
-}
+std::shared_ptr<Convolution> plan_igemm(const ConvShape& s) { return std::make_shared<Igemm>(s); }
 
 }  // namespace edge_tta

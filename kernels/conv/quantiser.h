@@ -1,72 +1,36 @@
 // Quantises a convolution's input to the range that it really has.
 #pragma once
 
-#include <cmath>
-
 #include "core/tensor.h"
 
 namespace edge_tta {
 
-// value = (level - zero) * step
+// value = (level - zero) * step. The step is NaN if any value is not finite, which quantising would hide.
 struct Range {
   float step, zero;
 };
 
-// Each group's channels are padded to whole words. With `kScaled`, each channel is first multiplied by its scale.
-template <bool kScaled>
+// The largest and the most negative of some values, found from their bits: as signed integers the largest float is the
+// largest, and as unsigned ones the most negative is. For bfloat16 that takes two instructions a register.
+struct Extent {
+  SignedPairs high{};
+  Pairs low{};
+};
+
+// Works on stretches of one frame: `pixels` of them, from the input's pixel `from` to the staged pixel `to`.
 struct Quantiser {
-  Reals frame;
+  const std::vector<Pixels>& parts;  // side by side, they make up the channels
+  Index frame;
+  const float* scale;    // if given, each channel is first multiplied by it
+  Index groups, inputs;  // each group's channels are padded to whole words
   uint8_t* levels;
-  const float* scale;
-  Index groups, inputs;
 
-  // `stretches(body)` calls `body(staged_pixel, input_pixel, pixels)` for all the pixels that share the range.
-  template <class S>
-  INLINE Range run(S stretches) const {
-    Vec low{}, high{};
-    Ints poison{};  // turns NaN if any value is not finite, which quantising would hide
-    stretches(
-        LAMBDA(Index to, Index from, Index pixels) {
-      each(to, from, pixels, LAMBDA(uint8_t*, Vec v, Index) { low = vmin(v, low), high = vmax(v, high), poison |= (Ints)(v - v); });
-    });
-    const float below = max_lanes(-low), step = std::max((max_lanes(high) + below) * (1.f / kTopLevel), 1e-30f);
-    if (greater_bits(splat(1), (Vec)poison) != kAllLanes || !std::isfinite(step)) return {NAN, 0};
-    const float inverse = 1 / step, zero = int(below * inverse + 0.5f);
-    stretches(
-        LAMBDA(Index to, Index from, Index pixels) {
-      each(to, from, pixels, LAMBDA(uint8_t * bytes, Vec v, Index n) {
-        store(bytes, Bytes(narrow(convert<Ints>(vmin(v * inverse + (zero + 0.5f), splat(kTopLevel)))) ^ kLevelSign), n);
-      });
-    });
-    return {step, zero - kLevelSign};
-  }
+  void measure(Extent& extent, Index from, Index pixels) const;
+  static Range range_of(const Extent& extent);
+  void quantise(Range range, Index to, Index from, Index pixels) const;
 
-  template <class F>
-  INLINE void each(Index to, Index from, Index pixels, F body) const {
-    const Index group_bytes = round_up(inputs, 4), channels = groups * inputs;
-    uint8_t* bytes = levels + to * groups * group_bytes;
-    const Reals values = frame + from * channels;
-    if (!kScaled && inputs == group_bytes) {
-      return for_vectors(pixels * channels, LAMBDA(Index i, Index n) {
-        values.fetch(i + kFetchAhead);
-        body(bytes + i, values.get(i, n), n);
-      });
-    }
-    if (!kScaled && channels == 3 && groups == 1) {  // an image: several pixels to a vector
-      return for_vectors(4 * pixels, LAMBDA(Index i, Index n) {
-        const Index start = i / 4 * 3;
-        body(bytes + i, expand(values.get(start, 3 * pixels - start), 0x7777 & kAllLanes), n);
-      });
-    }
-    for (Index at = 0, group = 0; at < pixels * channels; at += inputs, bytes += group_bytes) {
-      for_vectors(inputs, LAMBDA(Index i, Index n) {
-        values.fetch(at + i + kFetchAhead);
-        const Vec v = values.get(at + i, n);
-        body(bytes + i, kScaled ? v * load(scale + group * inputs + i, n) : v, n);
-      });
-      if (++group == groups) group = 0;
-    }
-  }
+  // Gives each pixel a range of its own.
+  void quantise_each(Range* ranges, Index to, Index from, Index pixels) const;
 };
 
 }  // namespace edge_tta

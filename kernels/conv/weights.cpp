@@ -81,7 +81,7 @@ Kernel weight_gradient(Threads pool, Tensor x, Tensor gradient, Tensor out, Wind
   constexpr Index kRows = 96, kColumns = 128, kDepth = 128;
   const Index row_blocks = ceil_div(inputs, kRows), column_blocks = ceil_div(outputs, kColumns);
   return {[=] {
-    const Index floats = 2 * kRows * kDepth + kDepth * kColumns + kRows * kColumns + kMr * kNr;
+    const Index floats = 2 * kRows * kDepth + kDepth * kColumns + kRows * kColumns + sum_floats(kRows, 1);
     pool->run(groups * row_blocks * column_blocks * taps, floats, [&](Index task, float* patches) {
       const Index tap = task % taps, column = task / taps % column_blocks * kColumns;
       const Index row = task / taps / column_blocks % row_blocks * kRows,
@@ -89,6 +89,7 @@ Kernel weight_gradient(Threads pool, Tensor x, Tensor gradient, Tensor out, Wind
       const Index height = std::min(kRows, inputs - row), width = std::min(kColumns, outputs - column);
       float *left = patches + kRows * kDepth, *right = left + kRows * kDepth, *total = right + kDepth * kColumns;
       const float* rows[kRows];
+      Prefetcher prefetcher;
       for (Index r = 0; r < height; ++r) rows[r] = left + r * kDepth;
       std::fill_n(total, kRows * kColumns, 0.f);
       for (Index first = 0; first < pixels; first += kDepth) {
@@ -105,7 +106,7 @@ Kernel weight_gradient(Threads pool, Tensor x, Tensor gradient, Tensor out, Wind
         for (Index c = 0; c < width; c += kNr) {
           const Index columns = std::min(kNr, width - c);
           multiply(false, rows, height, blocks, {panels.data + c * depth, panels.stride}, columns,
-                   total + kRows * kColumns, [&](Index top, Index count, const float* sums) {
+                   total + kRows * kColumns, prefetcher, [&](Index top, Index count, const float* sums) {
                      for (Index r = 0; r < count; ++r) {
                        float* to = total + (top + r) * kColumns + c;
                        for_vectors(columns,

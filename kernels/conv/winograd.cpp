@@ -46,7 +46,7 @@ class Winograd : public Convolution {
       const Buffers b = allocate(allocator);
       const Index task = i / splits, part = i % splits;
       const Index first = tiles * task / tasks, count = tiles * (task + 1) / tasks - first;
-      for (Index t = 0; t < count; ++t) spread_input(o.x, first + t, b.inputs + t * width_, b.zeros);
+      for (Index t = 0; t < count; ++t) spread_input(o.x[0], first + t, b.inputs + t * width_, b.zeros);
       for (Index strip = strips * part / splits; strip < strips * (part + 1) / splits; ++strip) {
         const Index column = strip * kNr, columns = std::min(kNr, out_[3] - column);
         multiply_points(o.weights + column * 9 * in_[3], columns, count, b);
@@ -111,15 +111,15 @@ class Winograd : public Convolution {
     }
   }
 
-  void spread_input(Reals x, Index tile, float* to, float* zeros) const {
+  void spread_input(const Pixels& x, Index tile, float* to, float* zeros) const {
     const Index top = tile % per_frame_ / across_ * 4 + pass_.y.taps[0].offset;
-    const Index left = tile % across_ * 4 + pass_.x.taps[0].offset, stride = input_stride(), ahead = 8 * in_[3];
+    const Index left = tile % across_ * 4 + pass_.x.taps[0].offset, stride = input_stride(), ahead = 8 * x.pitch;
     std::fill_n(zeros, width_, 0.f);
     void* pixels[6][6];
     for (Index i = 0, y = top; i < 6; ++i, ++y) {
       for (Index j = 0, at = left; j < 6; ++j, ++at) {
         const bool inside = y >= 0 && y < in_[1] && at >= 0 && at < in_[2];
-        pixels[i][j] = inside ? (x + ((tile / per_frame_ * in_[1] + y) * in_[2] + at) * in_[3]).data : zeros;
+        pixels[i][j] = inside ? x.at(tile / per_frame_, y * in_[2] + at).data : zeros;
       }
     }
     const auto spread = LAMBDA(bool bf16) {
@@ -133,7 +133,7 @@ class Winograd : public Convolution {
                      LAMBDA(int i, int j, Vec v) { store(to + (6 * i + j) * stride + c, v * (kScales[i] * kScales[j])); });
       });
     };
-    x.bf16 ? spread(true) : spread(false);
+    x.values.bf16 ? spread(true) : spread(false);
   }
 
   // Row `kRow` of the 6x6 transformed weights, as six blocks of panels.
@@ -162,23 +162,17 @@ class Winograd : public Convolution {
                                         &Winograd::spread_weights<2>, &Winograd::spread_weights<3>,
                                         &Winograd::spread_weights<4>, &Winograd::spread_weights<5>};
     for (Index t = 0; t < count; ++t) b.rows[t] = b.inputs + t * width_;
-    Block block(1);
-    const Index pieces = ceil_div(count, kMr), panels = ceil_div(columns, kPanel);
+    const Index panels = ceil_div(columns, kPanel);
     for (Index k = 0; k < in_[3]; k += kDepth) {
       const Index depth = std::min(kDepth, in_[3] - k);
       for (Index point = 0; point < 36; ++point) {
         if (point % 6 == 0) (this->*spreads[point / 6])(weights + k * kPanel, columns, depth, b.weights);
-        block[0] = {point * input_stride() + k, 0, depth};
+        const Run run{point * input_stride() + k, 0, depth};
         const Panels right{b.weights + point % 6 * (kDepth + 1) * kNr, kDepth * kPanel};
         // Each point fetches one tap of one panel of the weights that come next.
         const Index next = k + depth < in_[3] ? k + depth : panels * 9 * in_[3];
-        const float* ahead = weights + (point % (9 * panels) * in_[3] + next) * kPanel;
-        for (Index piece = 0, row = 0; piece < pieces; ++piece) {
-          const Index height = (count + piece) / pieces;
-          tile_for(false, height, columns)(b.rows, row, block, right, ahead, b.sums + point * sum_stride() + row * kNr,
-                                           k > 0, nullptr);
-          row += height;
-        }
+        Prefetcher prefetcher{{weights + (point % (9 * panels) * in_[3] + next) * kPanel, 0}, 1};
+        gemm(false, b.rows, count, {&run, &run + 1}, right, columns, b.sums + point * sum_stride(), k > 0, prefetcher);
       }
     }
   }
@@ -186,21 +180,19 @@ class Winograd : public Convolution {
   void gather_output(const float* sums, Index tile, Index column, Index columns, const FoldedEpilogue& epilogue) const {
     const Index top = tile % per_frame_ / across_ * 4, left = tile % across_ * 4, stride = sum_stride();
     const Index height = std::min<Index>(4, out_[1] - top), width = std::min<Index>(4, out_[2] - left);
-    const Index across = out_[3], down = out_[2] * across;
-    const Index place = (tile / per_frame_ * out_[1] + top) * down + left * across;
-    epilogue.write(8 * across, LAMBDA(auto channels) {
-      for_vectors(columns, LAMBDA(Index c, Index n) {
-        const auto put = channels(column + c, n);
-        both_ways<4>(LAMBDA(const std::array<Vec, 6>& m) { return of_sums(m); },
-                     LAMBDA(int i, int j) { return load(sums + (6 * i + j) * stride + c); },
-                     LAMBDA(int i, int j, Vec v) {
-                       if (i < height && j < width) put(place + i * down + j * across, v);
-                     });
-      });
-    });
-    for (Index i = 0; epilogue.is_deferred() && i < height * width; ++i) {
-      epilogue.activate_deferred(place + i / width * down + i % width * across + column, columns);
+    alignas(64) float outputs[16 * kNr];
+    Index pixels[16];
+    for (Index i = 0; i < height; ++i) {
+      for (Index j = 0; j < width; ++j) pixels[i * width + j] = (top + i) * out_[2] + left + j;
     }
+    // Each row overwrites what the one before has left past the frame's edge.
+    for (Index c = 0; c < columns; c += kLanes) {
+      both_ways<4>(
+          LAMBDA(const std::array<Vec, 6>& m) { return of_sums(m); },
+          LAMBDA(int i, int j) { return load(sums + (6 * i + j) * stride + c); },
+          LAMBDA(int i, int j, Vec v) { store(outputs + (i * width + j) * kNr + c, v); });
+    }
+    epilogue.write({outputs, kNr, height * width, column, columns, tile / per_frame_, pixels, 8});
   }
 
   Shape in_, out_;
@@ -209,7 +201,7 @@ class Winograd : public Convolution {
 };
 
 std::shared_ptr<Convolution> plan_winograd(const ConvShape& s) {
-  if (s.quantised || !Winograd::suits(s.in, s.out, s.window, s.groups)) return nullptr;
+  if (s.quantised || s.parts > 1 || !Winograd::suits(s.in, s.out, s.window, s.groups)) return nullptr;
   return std::make_shared<Winograd>(s.in, s.out, s.window, s.transposed);
 }
 

@@ -17,6 +17,18 @@ INLINE Vec vexp(Vec x) {
 
 INLINE Vec sigmoid(Vec x) { return 1.f / (1.f + vexp(-x)); }
 
+// 1 / (1 + 2^t) to within 0.2%, which is what rounding to bfloat16 loses anyway. A parabola fits 2^fraction.
+INLINE Vec coarse_logistic(Vec t) {
+#if defined(__AVX512F__)
+  const Vec f = _mm512_reduce_ps(t, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+  return coarse_reciprocal(1.f + (Vec)_mm512_scalef_ps(1.0017248f + f * (0.6576363f + f * 0.3371894f), t));
+#else
+  t = vmin(vmax(t, splat(-120)), splat(120));
+  const Vec shifted = t + (12582912.f + 127), f = t - (shifted - (12582912.f + 127));
+  return coarse_reciprocal(1.f + (1.0004431f + f * (0.7034480f + f * 0.2384289f)) * (Vec)((Words)shifted << 23));
+#endif
+}
+
 // The standard normal distribution function, by Abramowitz and Stegun 26.2.17, and the density that it needs.
 INLINE Vec normal_cdf(Vec x, Vec& density) {
   density = 0.39894228f * vexp(-0.5f * x * x);
@@ -26,7 +38,20 @@ INLINE Vec normal_cdf(Vec x, Vec& density) {
   return x < 0.f ? tail : 1.f - tail;
 }
 
-enum class Function { kNone, kClip, kLeaky, kHardSigmoid, kHardSwish, kSigmoid, kSwish, kTanh, kGelu, kGeluTanh };
+enum class Function {
+  kNone,
+  kClip,
+  kLeaky,
+  kHardSigmoid,
+  kHardSwish,
+  kSigmoid,
+  kSwish,
+  kTanh,
+  kGelu,
+  kGeluTanh,
+  kCoarseSwish,
+  kCoarseGelu
+};
 
 template <Function kFunction>
 struct ActivationFunction {
@@ -74,6 +99,16 @@ struct ActivationFunction {
       slope = s + x * s * (1.f - s) * (linear + 3.f * cubic);
       return x * s;
     }
+    if constexpr (kFunction == Function::kCoarseSwish) {
+      const Vec s = coarse_logistic(x * (-1.44269504f * a)), y = x * s;
+      slope = s + a * (y - y * s);
+      return y;
+    }
+    if constexpr (kFunction == Function::kCoarseGelu) {  // the tanh form is within 0.0005 of the exact one
+      const Vec square = x * x, s = coarse_logistic(x * (-2.30220820f - 0.10294324f * square)), y = x * s;
+      slope = s + (y - y * s) * (1.59576912f + 0.21406445f * square);
+      return y;
+    }
     if constexpr (kFunction == Function::kGelu) {
       Vec density;
       const Vec cdf = normal_cdf(x, density);
@@ -100,11 +135,20 @@ struct Activation {
     function = Function(found - names);
   }
 
+  // The form to use for results that are stored like these.
+  Activation for_precision(Reals results) const {
+    Activation chosen = *this;
+    if (results.bf16 && function == Function::kSwish) chosen.function = Function::kCoarseSwish;
+    if (results.bf16 && (function == Function::kGelu || function == Function::kGeluTanh))
+      chosen.function = Function::kCoarseGelu;
+    return chosen;
+  }
+
   // Calls `body` with the function as a type, so that inner loops are compiled for each one.
   template <int kIndex = 0, class F>
   INLINE void visit(F body) const {
     if (int(function) == kIndex) return body(ActivationFunction<Function(kIndex)>{a, b});
-    if constexpr (Function(kIndex) != Function::kGeluTanh) visit<kIndex + 1>(body);
+    if constexpr (Function(kIndex) != Function::kCoarseGelu) visit<kIndex + 1>(body);
   }
 
   bool has_two_slopes() const {

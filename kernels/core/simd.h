@@ -29,11 +29,21 @@ constexpr Index kLanes = 8;
 constexpr Index kLanes = 4;
 #endif
 
+#if defined(__AVX512F__) || defined(__aarch64__)
+constexpr Index kRegisters = 32;
+#else
+constexpr Index kRegisters = 16;
+#endif
+
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
 using Bytes = uint8_t __attribute__((vector_size(kLanes)));
+// Whole registers of narrower lanes.
+using SignedPairs = int16_t __attribute__((vector_size(4 * kLanes)));
+using Pairs = uint16_t __attribute__((vector_size(4 * kLanes)));
+using Quads = uint8_t __attribute__((vector_size(4 * kLanes)));
 
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
@@ -92,17 +102,6 @@ INLINE Ints widen(Bytes v) {
   return convert<Ints>(convert<Shorts>(v));
 #endif
 }
-INLINE Words widen(Shorts v) {
-#if defined(__AVX512F__)
-  return (Words)_mm512_cvtepu16_epi32((__m256i)v);
-#elif defined(__AVX2__)
-  return (Words)_mm256_cvtepu16_epi32((__m128i)v);
-#elif defined(__aarch64__)
-  return (Words)vmovl_u16((uint16x4_t)v);
-#else
-  return convert<Words>(v);
-#endif
-}
 // Lanes must already lie in [0, 255].
 INLINE Bytes narrow(Ints v) {
 #if defined(__AVX512F__)
@@ -118,8 +117,44 @@ INLINE Bytes narrow(Ints v) {
 #endif
 }
 
+// Four vectors of such lanes, end to end.
+INLINE Quads narrow(Ints a, Ints b, Ints c, Ints d) {
+#if defined(__AVX512F__)
+  const __m512i low = _mm512_packs_epi32((__m512i)a, (__m512i)b), high = _mm512_packs_epi32((__m512i)c, (__m512i)d);
+  const Ints order{0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
+  return (Quads)_mm512_permutexvar_epi32((__m512i)order, _mm512_packus_epi16(low, high));
+#elif defined(__AVX2__)
+  const __m256i low = _mm256_packs_epi32((__m256i)a, (__m256i)b), high = _mm256_packs_epi32((__m256i)c, (__m256i)d);
+  return (Quads)_mm256_permutevar8x32_epi32(_mm256_packus_epi16(low, high), (__m256i)Ints{0, 4, 1, 5, 2, 6, 3, 7});
+#elif defined(__x86_64__)
+  return (Quads)_mm_packus_epi16(_mm_packs_epi32((__m128i)a, (__m128i)b), _mm_packs_epi32((__m128i)c, (__m128i)d));
+#elif defined(__aarch64__)
+  const uint16x8_t low = vuzp1q_u16((uint16x8_t)a, (uint16x8_t)b), high = vuzp1q_u16((uint16x8_t)c, (uint16x8_t)d);
+  return (Quads)vuzp1q_u8((uint8x16_t)low, (uint8x16_t)high);
+#else
+  return (Quads)Words{(uint32_t)narrow(a), (uint32_t)narrow(b), (uint32_t)narrow(c), (uint32_t)narrow(d)};
+#endif
+}
+
+INLINE Ints nearest(Vec v) {
+#if defined(__AVX512F__)
+  return (Ints)_mm512_cvtps_epi32(v);
+#elif defined(__AVX2__)
+  return (Ints)_mm256_cvtps_epi32(v);
+#elif defined(__aarch64__)
+  return vcvtnq_s32_f32(v);
+#else
+  return (Ints)((Words)(v + 12582912.f) - 0x4b400000);  // adding 1.5 * 2^23 leaves the integer in the low bits
+#endif
+}
+
 INLINE Vec splat(float x) { return x - Vec{}; }
 INLINE Vec vabs(Vec v) { return (Vec)((Ints)v & 0x7fffffff); }
+
+template <class V>
+INLINE V larger(V a, V b) {
+  return a > b ? a : b;
+}
 
 // Both give `b` when either is NaN.
 INLINE Vec vmax(Vec a, Vec b) {
@@ -159,6 +194,51 @@ INLINE Vec first_lanes(Vec v, Index n, Vec rest = Vec{}) {
 #define SHUFFLE(Mask, a, b, ...) __builtin_shuffle(a, b, Mask{__VA_ARGS__})
 #endif
 
+// bfloat16 is the upper half of a float32.
+template <size_t... I>
+INLINE Vec from_bf16(Shorts v, std::index_sequence<I...>) {
+#if defined(__AVX512F__)
+  return (Vec)_mm512_maskz_permutexvar_epi16(0xaaaaaaaa, (__m512i)Words{I << 16 ...},
+                                             _mm512_castsi256_si512((__m256i)v));
+#elif defined(__AVX2__)
+  const Words order{(I * 0x02020000 + 0x01008080)...};
+  return (Vec)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256((__m128i)v), (__m256i)order);
+#elif defined(__aarch64__)
+  return (Vec)vshll_n_u16((uint16x4_t)v, 16);
+#else
+  return (Vec)(convert<Words>(v) << 16);
+#endif
+}
+template <size_t... I>
+INLINE Shorts to_bf16(Vec v, std::index_sequence<I...>) {
+#if defined(__AVX512F__)
+  const Pairs order{(2 * I + 1)...};
+  return (Shorts)_mm512_castsi512_si256(_mm512_permutexvar_epi16((__m512i)order, (__m512i)((Words)v + 0x8000)));
+#elif defined(__AVX2__)
+  const Words order{(I % 2 * 0x08080808 + 0x07060302)...};
+  const __m256i halves = _mm256_shuffle_epi8((__m256i)((Words)v + 0x8000), (__m256i)order);
+  return (Shorts)_mm256_castsi256_si128(_mm256_permute4x64_epi64(halves, 8));
+#elif defined(__aarch64__)
+  return (Shorts)vaddhn_u32((uint32x4_t)v, vdupq_n_u32(0x8000));
+#else
+  return convert<Shorts>(((Words)v + 0x8000) >> 16);
+#endif
+}
+
+// 1 / v, to 11 bits or more.
+INLINE Vec coarse_reciprocal(Vec v) {
+#if defined(__AVX512F__)
+  return _mm512_rcp14_ps(v);
+#elif defined(__AVX2__)
+  return _mm256_rcp_ps(v);
+#elif defined(__aarch64__)
+  const Vec estimate = vrecpeq_f32(v);
+  return estimate * (Vec)vrecpsq_f32(v, estimate);
+#else
+  return 1.f / v;
+#endif
+}
+
 // Interleaves the lower (0) or upper (1) halves of two vectors.
 template <int kHalf, size_t... I>
 INLINE Vec zip(Vec a, Vec b, std::index_sequence<I...>) {
@@ -179,19 +259,23 @@ INLINE void transpose(Vec (&rows)[kLanes]) {
   }
 }
 
-template <class F>
-INLINE float fold_lanes(Vec v, F combine) {
-  UNROLL
-  for (Index round = 1; round < kLanes; round *= 2) {
-    v = combine(zip<0>(v, v, kLaneOrder), zip<1>(v, v, kLaneOrder));
-  }
-  return v[0];
+template <size_t kDistance, size_t... I>
+INLINE Words swap_lanes(Words v, std::index_sequence<I...>) {
+  return SHUFFLE(Words, v, v, (I ^ kDistance)...);
+}
+
+// Leaves the combination of all the 32-bit lanes in each of them.
+template <size_t kDistance = kLanes / 2, class V, class F>
+INLINE V fold_lanes(V v, F combine) {
+  v = combine(v, (V)swap_lanes<kDistance>((Words)v, kLaneOrder));
+  if constexpr (kDistance > 1) return fold_lanes<kDistance / 2>(v, combine);
+  return v;
 }
 INLINE float sum_lanes(Vec v) {
-  return fold_lanes(v, [](Vec a, Vec b) { return a + b; });
+  return fold_lanes(v, [](Vec a, Vec b) { return a + b; })[0];
 }
 INLINE float max_lanes(Vec v) {
-  return fold_lanes(v, [](Vec a, Vec b) { return vmax(a, b); });
+  return fold_lanes(v, [](Vec a, Vec b) { return vmax(a, b); })[0];
 }
 
 // One bit for each lane in which a > b.
@@ -252,12 +336,31 @@ INLINE Vec compress(Vec v, uint32_t bits) { return permute<true>(v, bits); }
 INLINE Vec expand(Vec v, uint32_t bits) { return select_bits(bits, permute<false>(v, bits), Vec{}); }
 #endif
 
+// The first operand of `dot4`: the same four bytes in every lane. Arm's instruction reads them from the first.
+INLINE Ints broadcast_word(const float* word) {
+#if defined(__ARM_FEATURE_DOTPROD)
+  Ints first;
+  asm("ldr %s0, %1" : "=w"(first) : "m"(*reinterpret_cast<const char (*)[4]>(word)));
+  return first;
+#else
+  int32_t bytes;
+  std::memcpy(&bytes, word, 4);
+  return bytes - Ints{};
+#endif
+}
+
 // `dot4` adds, in each lane, the products of four quantised activations and four signed 8-bit weights. Activations
 // take the levels 0 to kTopLevel and are stored XOR kLevelSign, which makes them signed where the instruction wants it.
 #if defined(__AVX512VNNI__)
 constexpr int kTopLevel = 255, kLevelSign = 0;
 INLINE Ints dot4(Ints sum, Ints a, Ints w) {
   asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(w));  // GCC spills accumulators around the intrinsic
+  return sum;
+}
+#elif defined(__AVXVNNI__)
+constexpr int kTopLevel = 255, kLevelSign = 0;
+INLINE Ints dot4(Ints sum, Ints a, Ints w) {
+  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(w));
   return sum;
 }
 #elif defined(__AVX2__)
@@ -277,7 +380,7 @@ INLINE Ints dot4(Ints sum, Ints a, Ints w) {
 constexpr int kTopLevel = 255, kLevelSign = 0x80;
 INLINE Ints dot4(Ints sum, Ints a, Ints w) {
 #if defined(__ARM_FEATURE_DOTPROD)
-  return vdotq_s32(sum, (int8x16_t)a, (int8x16_t)w);
+  return vdotq_laneq_s32(sum, (int8x16_t)w, (int8x16_t)a, 0);
 #elif defined(__aarch64__)
   // Weights are never -128, so a pair of products fits in 16 bits.
   const int16x8_t low = vmull_s8(vget_low_s8((int8x16_t)a), vget_low_s8((int8x16_t)w));
@@ -288,6 +391,31 @@ INLINE Ints dot4(Ints sum, Ints a, Ints w) {
   return sum;
 #endif
 }
+#endif
+
+// `dot8` is two `dot4`s. AVX2 can sum both in 16 bits and widen once, for weights that pass `fits_dot8`.
+#if defined(__AVX2__) && !defined(__AVX512VNNI__) && !defined(__AVXVNNI__)
+constexpr bool kHasDot8 = true;
+INLINE Ints dot8(Ints sum, Ints a, Ints w, Ints b, Ints x) {
+  static constexpr Ints kOnes = 0x10001 - Ints{};
+  Ints first, second;  // spelt out, since a tile has no register to spare
+  asm("vpmaddubsw %4, %3, %1\n\tvpmaddubsw %6, %5, %2\n\tvpaddw %2, %1, %1\n\tvpmaddwd %7, %1, %1\n\tvpaddd %1, %0, %0"
+      : "+x"(sum), "=&x"(first), "=&x"(second)
+      : "x"(a), "x"(w), "x"(b), "x"(x), "m"(kOnes));
+  return sum;
+}
+// Of the four weights that meet in a 16-bit sum, those of one sign may add up to 32767 / kTopLevel.
+INLINE bool fits_dot8(Ints w, Ints x) {
+  const __m256i ones = _mm256_set1_epi8(1);
+  const auto signed_sum = [&](Ints v) { return (SignedPairs)_mm256_maddubs_epi16(ones, (__m256i)v); };
+  const auto size = [&](Ints v) { return (SignedPairs)_mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)v), ones); };
+  const SignedPairs twice = size(w) + size(x) + (SignedPairs)_mm256_abs_epi16((__m256i)(signed_sum(w) + signed_sum(x)));
+  return _mm256_movemask_epi8((__m256i)(twice > 2 * (32767 / kTopLevel))) == 0;
+}
+#else
+constexpr bool kHasDot8 = false;
+INLINE Ints dot8(Ints sum, Ints a, Ints w, Ints b, Ints x) { return dot4(dot4(sum, a, w), b, x); }
+INLINE bool fits_dot8(Ints, Ints) { return true; }
 #endif
 
 }  // namespace edge_tta

@@ -137,6 +137,7 @@ class Store {
     uint8_t* to = codes() + 4 * Index(h.word);
     if (storage_.bits == 32) return void(std::memcpy(to, values, 4 * h.count));
     if (h.count == 0) return;
+    if (is_linear()) return write_linear(values, h, to);
     uint8_t* levels = reinterpret_cast<uint8_t*>(work);
     quantise(values, h, levels);
     // Equal stretches of the codes share the bytes, each in its own bits, which keeps both directions simple.
@@ -161,6 +162,10 @@ class Store {
     float* kept = sparse ? work : values;
     if (storage_.bits == 32) {
       std::memcpy(kept, from, 4 * h.count);
+    } else if (is_linear()) {
+      for_vectors(h.count, LAMBDA(Index i, Index n) {
+        store(kept + i, convert<Vec>(widen(load<Bytes>(from + i, n)) - 128) * h.step);
+      });
     } else {
       const int bits = storage_.bits;
       const Index length = 4 * code_words(h.count);
@@ -202,6 +207,7 @@ class Store {
     return reinterpret_cast<uint32_t*>(buffer_.bytes() + header_bytes()) + chunk.index * chunks_.mask_words();
   }
   uint8_t* codes() const { return buffer_.bytes() + total_bytes() - code_bytes(); }
+  bool is_linear() const { return storage_.bits == 8 && !storage_.sparse(); }
   int top_level() const { return (1 << (storage_.bits - 1)) - 1; }
   float centre() const { return storage_.bits == 2 ? 0.5f : 0.f; }  // two magnitudes are too few to spend one on zero
 
@@ -223,6 +229,17 @@ class Store {
       }
     }
     return sample;
+  }
+
+  // With 8 bits and nothing pruned, a code is simply the nearest multiple of the step, plus 128.
+  static void write_linear(const float* values, Header& h, uint8_t* to) {
+    const Index count = h.count;
+    Ints largest{};  // as integers, among which NaN is larger than any number
+    for_vectors(count, LAMBDA(Index i, Index n) { largest = larger(largest, (Ints)vabs(load(values + i, n))); });
+    const float step = ((Vec)fold_lanes(largest, [](Ints a, Ints b) { return larger(a, b); }))[0] / 127;
+    const float inverse = step > 1e-30f ? 1 / step : 0;
+    h.step = std::isfinite(step) ? step : NAN;
+    store_levels(to, count, 0, LAMBDA(Index i, Index) { return nearest(load(values + i) * inverse + 128.f); });
   }
 
   // A code is a level of the magnitude, above the sign bit.

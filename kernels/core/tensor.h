@@ -33,11 +33,11 @@ struct Reals {
   Reals operator+(Index i) const { return {data ? static_cast<char*>(data) + i * (bf16 ? 2 : 4) : nullptr, bf16}; }
 
   INLINE Vec get(Index i, Index n = kLanes) const {
-    if (bf16) return (Vec)(widen(load<Shorts>(static_cast<uint16_t*>(data) + i, n)) << 16);
+    if (bf16) return from_bf16(load<Shorts>(static_cast<uint16_t*>(data) + i, n), kLaneOrder);
     return load(static_cast<float*>(data) + i, n);
   }
   INLINE void set(Index i, Vec v, Index n = kLanes) const {
-    if (bf16) return store(static_cast<uint16_t*>(data) + i, convert<Shorts>(((Words)v + 0x8000) >> 16), n);
+    if (bf16) return store(static_cast<uint16_t*>(data) + i, to_bf16(v, kLaneOrder), n);
     store(static_cast<float*>(data) + i, v, n);
   }
   INLINE void fetch(Index i) const { __builtin_prefetch(static_cast<char*>(data) + (i << (bf16 ? 1 : 2)), 0, 2); }
@@ -68,6 +68,25 @@ INLINE void for_vectors(Index count, F body) {
 }
 #define LAMBDA(...) [&](__VA_ARGS__) __attribute__((always_inline))
 
+// Stores a run of bytes. `levels(i, n)` gives each vector of them, as lanes in [0, 255].
+template <class F>
+INLINE void store_levels(uint8_t* to, Index count, uint8_t flipped_bits, F levels) {
+  Index i = 0;
+  for (; i + 4 * kLanes <= count; i += 4 * kLanes) {
+    const auto part = LAMBDA(Index v) { return levels(i + v * kLanes, kLanes); };
+    store(to + i, Quads(narrow(part(0), part(1), part(2), part(3)) ^ flipped_bits));
+  }
+  for_vectors(count - i, LAMBDA(Index j, Index n) { store(to + i + j, Bytes(narrow(levels(i + j, n)) ^ flipped_bits), n); });
+}
+
+// Channels-last frames whose pixels may lie apart, as those of a slice of a wider tensor do.
+struct Pixels {
+  Reals values;
+  Index channels, pitch, frame_stride;
+
+  Reals at(Index frame, Index pixel) const { return values + (frame * frame_stride + pixel * pitch); }
+};
+
 using Shape = std::vector<Index>;
 
 enum Type { kFloat = 1, kBf16 = 2, kReal = kFloat | kBf16, kInt8 = 4, kByte = 8 };
@@ -84,6 +103,19 @@ struct Tensor {
   Reals reals() const { return {data, type == kBf16}; }
   float* floats() const { return static_cast<float*>(data); }
   uint8_t* bytes() const { return static_cast<uint8_t*>(data); }
+
+  Pixels pixels() const {
+    if (!*this) return {};
+    return {reals(), shape[3], shape[2] > 1 ? strides[2] : shape[1] > 1 ? strides[1] : shape[3], strides[0]};
+  }
+
+  // For [frames, height, width, channels] that `pixels` can describe.
+  void check_pixels(const char* name, int use, const Shape& wanted) const {
+    check(name, kReal, use | kStrided, wanted);
+    if (*this && ((shape[3] > 1 && strides[3] != 1) || (shape[1] > 1 && strides[1] != shape[2] * pixels().pitch))) {
+      throw std::invalid_argument(std::string(name) + " is not evenly spaced");
+    }
+  }
 
   Index size() const {
     Index product = 1;

@@ -5,6 +5,22 @@
 
 namespace edge_tta {
 
+// For each channel of a chunk, adds `a` to `first` and `a * b` to `second`, where `terms(row, c, n)` gives the pair.
+template <class F>
+INLINE void add_columns(Index rows, Index channels, float* first, float* second, F terms) {
+  for_vectors(channels, LAMBDA(Index c, Index n) {
+    Vec sums[2] = {}, products[2] = {};  // two of each, so that additions do not wait for one another
+    const auto add = LAMBDA(Index r, int which) {
+      const auto [a, b] = terms(r, c, n);
+      sums[which] += a, products[which] += a * b;
+    };
+    for (Index r = 0; r + 1 < rows; r += 2) add(r, 0), add(r + 1, 1);
+    if (rows % 2) add(rows - 1, 0);
+    store(first + c, load(first + c) + (sums[0] + sums[1])),
+        store(second + c, load(second + c) + (products[0] + products[1]));
+  });
+}
+
 static void average_groups(std::vector<double>& values, Index groups) {
   const Index width = groups ? values.size() / groups : 0;
   for (Index g = 0; g < groups; ++g) {
@@ -28,54 +44,49 @@ Kernel norm(Threads pool, Tensor x, Tensor residual, Tensor out, Tensor mean, Te
   const Store saved(chunks, layer.storage, layer.saved, kWrite | kOptional);
   const Mask mask(chunks, layer.activation, layer.mask, kWrite | kOptional);
   return {[=, sums = ChannelSums(chunks)] {
-    float* tables = pool->shared(2 * sets * width + sums.floats());  // for each set: mean, then 1 / deviation
-    float* partial = tables + 2 * sets * width;
+    float* tables = pool->shared(3 * sets * width + sums.floats());  // for each set: mean, then 1 / deviation
+    float *pivots = tables + 2 * sets * width, *partial = pivots + sets * width;
     const Reals input = x.reals();
     const Index frames = chunks.frames / sets;
-    if (measures) {
-      // Sums are taken around one of the values, so that a large mean does not swamp a small variance.
-      for (Index s = 0; s < sets; ++s) {
-        gather(tables + 2 * s * width, 0, input + (s * chunks.rows + chunks.rows / 2) * channels, 1, channels, 0, 1);
-      }
-      sums.run(*pool, partial, 0, [&](const Chunk& chunk, float* first, float* second, float*) {
-        const Reals from = input + chunk.offset;
-        const float* pivots = tables + 2 * (chunk.frame / frames) * width;
-        for_vectors(channels, LAMBDA(Index c, Index n) {
-          const Vec pivot = load(pivots + c);
-          Vec sum{}, squares{};
-          for (Index r = 0; r < chunk.rows; ++r) {
-            from.fetch(kFetchAhead + c * chunk.rows + r * kLanes);
-            const Vec d = from.get(r * channels + c, n) - pivot;
-            sum += d, squares += d * d;
-          }
-          store(first + c, load(first + c) + sum), store(second + c, load(second + c) + squares);
-        });
-      });
-    }
     const float share = layer.batch_share(chunks);
-    for (Index s = 0; s < sets; ++s) {
-      float *centre = tables + 2 * s * width, *inverse = centre + width;
-      std::vector<double> mu, power;
-      if (measures) {
-        mu = sums.total(partial, 0, s * frames, frames), power = sums.total(partial, 1, s * frames, frames);
-        const double weight = 1.0 / (frames * chunks.rows);
-        for (Index c = 0; c < channels; ++c) {
-          const double offset = mu[c] * weight;
-          mu[c] = centre[c] + offset, power[c] = power[c] * weight - offset * offset + mu[c] * mu[c];
-        }
-        average_groups(mu, layer.groups), average_groups(power, layer.groups);
-      }
-      for (Index c = 0; c < channels; ++c) {
-        const float batch_mean = measures ? mu[c] : 0,
-                    batch_var = measures ? std::max(power[c] - mu[c] * mu[c], 0.0) : 0;
-        centre[c] = share == 1 ? batch_mean : (1 - share) * mean.floats()[c] + share * batch_mean;
-        const float variance = share == 1 ? batch_var : (1 - share) * var.floats()[c] + share * batch_var;
-        inverse[c] = 1 / std::sqrt(variance + layer.eps);
-        if (!layer.moments) continue;
-        float* row = layer.moments.floats() + 4 * s * channels + c;
-        row[0] = batch_mean, row[channels] = batch_var, row[2 * channels] = centre[c], row[3 * channels] = variance;
-      }
+    // Sums are taken around one of the values, so that a large mean does not swamp a small variance.
+    for (Index s = 0; measures && s < sets; ++s) {
+      gather(pivots + s * width, 0, input + (s * chunks.rows + chunks.rows / 2) * channels, 1, channels, 0, 1);
     }
+    const auto measure = [&](const Chunk& chunk, float* first, float* second, float*) {
+      const Reals from = input + chunk.offset;
+      const float* pivot = pivots + chunk.frame / frames * width;
+      add_columns(chunk.rows, channels, first, second, [=](Index r, Index c, Index n) __attribute__((always_inline)) {
+        from.fetch(kFetchAhead + c * chunk.rows + r * kLanes);
+        const Vec d = from.get(r * channels + c, n) - load(pivot + c);
+        return std::pair{d, d};
+      });
+    };
+    const auto settle = [&](bool measured) {
+      for (Index s = 0; s < sets; ++s) {
+        float *centre = tables + 2 * s * width, *inverse = centre + width;
+        std::vector<double> mu, power;
+        if (measured) {
+          mu = sums.total(partial, 0, s * frames, frames), power = sums.total(partial, 1, s * frames, frames);
+          const double weight = 1.0 / (frames * chunks.rows);
+          for (Index c = 0; c < channels; ++c) {
+            const double offset = mu[c] * weight;
+            mu[c] = pivots[s * width + c] + offset, power[c] = power[c] * weight - offset * offset + mu[c] * mu[c];
+          }
+          average_groups(mu, layer.groups), average_groups(power, layer.groups);
+        }
+        for (Index c = 0; c < channels; ++c) {
+          const float batch_mean = measured ? mu[c] : 0,
+                      batch_var = measured ? std::max(power[c] - mu[c] * mu[c], 0.0) : 0;
+          centre[c] = share == 1 ? batch_mean : (1 - share) * mean.floats()[c] + share * batch_mean;
+          const float variance = share == 1 ? batch_var : (1 - share) * var.floats()[c] + share * batch_var;
+          inverse[c] = 1 / std::sqrt(variance + layer.eps);
+          if (!layer.moments) continue;
+          float* row = layer.moments.floats() + 4 * s * channels + c;
+          row[0] = batch_mean, row[channels] = batch_var, row[2 * channels] = centre[c], row[3 * channels] = variance;
+        }
+      }
+    };
     const auto normalise = [&](const Chunk& chunk, float* u, float* y) {
       const Reals from = input + chunk.offset;
       const float *centre = tables + 2 * (chunk.frame / frames) * width, *inverse = centre + width;
@@ -87,14 +98,22 @@ Kernel norm(Threads pool, Tensor x, Tensor residual, Tensor out, Tensor mean, Te
         if (y) store(y + i, v * load(scale + c, n) + load(shift + c, n));
       });
     };
-    saved.prepare(*pool, [&](const Chunk& chunk, float* u) { normalise(chunk, u, nullptr); });
-    chunks.each(*pool, 2, [&](const Chunk& chunk, float* u) {
+    const auto apply = [&](const Chunk& chunk, float* u) {
       float* y = u + chunks.buffer_floats();
       normalise(chunk, saved ? u : nullptr, y);
       activate_run(layer.activation, {y}, residual.reals() + chunk.offset, out.reals() + chunk.offset, chunk.size,
                    mask.of(chunk), nullptr);
       if (saved) saved.write(chunk, u, y);
+    };
+    if (share != 0) sums.run(*pool, partial, 0, measure);
+    settle(share != 0);
+    saved.prepare(*pool, [&](const Chunk& chunk, float* u) { normalise(chunk, u, nullptr); });
+    if (share != 0 || !measures) return chunks.each(*pool, 2, apply);
+    // Where the batch has no share in the statistics, one pass both measures and normalises it.
+    sums.run(*pool, partial, 2, [&](const Chunk& chunk, float* first, float* second, float* u) {
+      measure(chunk, first, second, u), apply(chunk, u);
     });
+    settle(true);
   }};
 }
 
@@ -119,11 +138,12 @@ Kernel norm_backward(Threads pool, Tensor gradient, Tensor addend, Tensor out, T
       const Reals from = gradient.reals() + chunk.offset;
       saved.read(chunk, u, g);
       if (!smooth) return mask_run(layer.activation, from, {g}, chunk.size, mask.of(chunk));
-      layer.activation.visit(
+      layer.activation.for_precision(from).visit(
           LAMBDA(auto function) {
         if constexpr (function.kSmooth) {
           for_channels(chunk.rows, channels, LAMBDA(Index i, Index c, Index n) {
             Vec slope;
+            from.fetch(i + kFetchAhead);
             function(load(u + i, n) * load(scale + c, n) + load(shift + c, n), slope);
             store(g + i, from.get(i, n) * slope);
           });
@@ -132,18 +152,41 @@ Kernel norm_backward(Threads pool, Tensor gradient, Tensor addend, Tensor out, T
     };
     float* tables = pool->shared(3 * sets * width + sums.floats());  // for each set: dx = a * g + b * u + c
     float* partial = tables + 3 * sets * width;
+    const Index frames = chunks.frames / sets;
+    const double weight = layer.batch_share(chunks) / double(frames * chunks.rows);
+    const auto inverse_of = [&](Index s, Index c) {
+      return 1 / std::sqrt(layer.moments.floats()[(4 * s + 3) * channels + c] + layer.eps);
+    };
+    std::fill_n(tables, 3 * sets * width, 0.f);
+    for (Index s = 0; s < sets; ++s) {
+      for (Index c = 0; c < channels; ++c) tables[3 * s * width + c] = scale[c] * inverse_of(s, c);
+    }
+    const auto write = [&](const Chunk& chunk, const float* u, const float* g) {
+      const Reals to = out.reals() + chunk.offset, side = branch.reals() + chunk.offset,
+                  more = addend.reals() + chunk.offset;
+      const float *a = tables + 3 * (chunk.frame / frames) * width, *b = a + width, *term = b + width;
+      const auto dx = [=](Index i, Index c) __attribute__((always_inline)) {
+        return load(a + c) * load(g + i) + (load(b + c) * load(u + i) + load(term + c));
+      };
+      if (to.bf16 && !more && !side) {
+        return for_channels(chunk.rows, channels, LAMBDA(Index i, Index c, Index n) { Reals{to.data, true}.set(i, dx(i, c), n); });
+      }
+      for_channels(chunk.rows, channels, LAMBDA(Index i, Index c, Index n) {
+        const Vec v = more ? dx(i, c) + more.get(i, n) : dx(i, c);
+        if (side) side.set(i, load(g + i), n);
+        if (to) to.set(i, v, n);
+      });
+    };
+    // Where the batch has no share in the statistics, the input's gradient does not depend on the sums.
+    const bool writes = out || branch, one_pass = weight == 0;
     sums.run(*pool, partial, 2, [&](const Chunk& chunk, float* first, float* second, float* u) {
       float* g = u + chunks.buffer_floats();
       restore(chunk, u, g);
-      for_vectors(channels, LAMBDA(Index c, Index n) {
-        Vec sum{}, product{};
-        for (Index i = c; i < chunk.size; i += channels)
-          sum += load(g + i, n), product += load(g + i, n) * load(u + i, n);
-        store(first + c, load(first + c) + sum), store(second + c, load(second + c) + product);
+      add_columns(chunk.rows, channels, first, second, LAMBDA(Index r, Index c, Index n) {
+        return std::pair{load(g + r * channels + c, n), load(u + r * channels + c, n)};
       });
+      if (writes && one_pass) write(chunk, u, g);
     });
-    const Index frames = chunks.frames / sets;
-    const double weight = layer.batch_share(chunks) / double(frames * chunks.rows);
     for (Index s = 0; s < sets; ++s) {
       std::vector<double> sum = sums.total(partial, 0, s * frames, frames),
                           product = sums.total(partial, 1, s * frames, frames);
@@ -156,27 +199,17 @@ Kernel norm_backward(Threads pool, Tensor gradient, Tensor addend, Tensor out, T
       const float* moments = layer.moments.floats() + 4 * s * channels;
       float* table = tables + 3 * s * width;
       for (Index c = 0; c < channels; ++c) {
-        const float inverse = 1 / std::sqrt(moments[3 * channels + c] + layer.eps);
+        const float inverse = inverse_of(s, c);
         const float gap =
             (moments[2 * channels + c] - moments[c]) * inverse;  // the batch's variance is about its own mean
-        table[c] = scale[c] * inverse;
         table[width + c] = -inverse * product[c];
         table[2 * width + c] = -inverse * (sum[c] + product[c] * gap);
       }
     }
-    if (!out && !branch) return;
+    if (!writes || one_pass) return;
     chunks.each(*pool, 2, [&](const Chunk& chunk, float* u) {
       float* g = u + chunks.buffer_floats();
-      restore(chunk, u, g);
-      const Reals to = out.reals() + chunk.offset, side = branch.reals() + chunk.offset,
-                  more = addend.reals() + chunk.offset;
-      const float *a = tables + 3 * (chunk.frame / frames) * width, *b = a + width, *term = b + width;
-      for_channels(chunk.rows, channels, [=](Index i, Index c, Index n) __attribute__((always_inline)) {
-        Vec dx = load(a + c) * load(g + i) + load(b + c) * load(u + i) + load(term + c);
-        if (more) dx += more.get(i, n);
-        if (side) side.set(i, load(g + i), n);
-        if (to) to.set(i, dx, n);
-      });
+      restore(chunk, u, g), write(chunk, u, g);
     });
   }};
 }

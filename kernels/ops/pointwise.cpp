@@ -10,7 +10,7 @@ constexpr float kMidSlope = 0.5f;
 
 void activate_run(const Activation& activation, Reals x, Reals residual, Reals out, Index count, uint32_t* mask,
                   float* slopes) {
-  activation.visit(
+  activation.for_precision(out).visit(
       LAMBDA(auto function) {
     const auto input = LAMBDA(Index i, Index n) {
       if (!residual) return x.get(i, n);

@@ -42,7 +42,8 @@ Kernel max_pool(Threads pool, Tensor x, Tensor out, Tensor winners, Window windo
       for_vectors(channels, LAMBDA(Index c, Index n) {
         Vec best = splat(-INFINITY);
         Ints tap{};
-        for (Index h = 0; h < count; ++h) {
+        for (Index h = 0; !taps && h < count; ++h) best = vmax(from.get(input + hits[h].pixel * channels + c, n), best);
+        for (Index h = 0; taps && h < count; ++h) {
           const Vec v = from.get(input + hits[h].pixel * channels + c, n);
           tap = v > best ? int32_t(hits[h].tap) - Ints{} : tap;
           best = vmax(v, best);

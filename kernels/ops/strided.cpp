@@ -89,8 +89,8 @@ struct MatmulPlan {
       : depth(depth), bands(ceil_div(rows, 216)), band_rows(ceil_div(rows, bands)), pitch(round_up(depth, 16)) {}
 
   auto allocate(BumpAllocator& allocator) const {
-    return std::tuple{allocator.take(band_rows * pitch), allocator.take(depth * kNr),
-                      allocator.take(std::max(band_rows, kMr) * kNr), allocator.take<const float*>(band_rows)};
+    return std::tuple{allocator.take(band_rows * pitch), allocator.take(depth * kNr), allocator.take(band_rows * kNr),
+                      allocator.take<const float*>(band_rows)};
   }
   Index scratch_floats() const {
     BumpAllocator counter;
@@ -129,6 +129,7 @@ Kernel matmul(Threads pool, Tensor out, Tensor a, Tensor b, Tensor c, float fact
       const auto [left, right, sums, pointers] = plan.allocate(allocator);
       const Index first = task % bands * band_rows, height = std::min(band_rows, rows - first);
       const Index down = out.strides[outer_axes], across = out.strides.back();
+      Prefetcher prefetcher;
       for (Index r = 0; r < height; ++r) pointers[r] = left + r * pitch;
       for (Index p = task / bands * serial; p < (task / bands + 1) * serial; ++p) {
         gather(left, pitch, a.reals() + (offset_of(a, outer_axes, p) + first * a.strides[outer_axes]), height, depth,
@@ -140,7 +141,7 @@ Kernel matmul(Threads pool, Tensor out, Tensor a, Tensor b, Tensor c, float fact
           const Panels panels =
               pack_panels(right, b.reals() + (offset_of(b, outer_axes, p) + column * b.strides.back()), depth, width,
                           b.strides[outer_axes], b.strides.back());
-          multiply(false, pointers, height, blocks, panels, width, sums,
+          multiply(false, pointers, height, blocks, panels, width, sums, prefetcher,
                    [=](Index top, Index count, const float* tile) {
                      for (Index r = top; r < top + count; ++r, tile += kNr) {
                        for (Index i = 0; across != 1 && i < width; ++i) {

@@ -42,7 +42,7 @@ class Case:
             swapped = np.empty(layouts.transposed_shape(packed, shape[3], x.shape[3]), packed.dtype)
             kernels.transpose_weights(POOL, packed, swapped)()
             packed = swapped
-        kernels.conv(POOL, x, packed, scale, out, window, transposed, PLAIN)()
+        kernels.conv(POOL, [x], packed, scale, out, window, transposed, PLAIN)()
         return out
 
 
@@ -103,7 +103,7 @@ def test_a_norm_a_residual_and_an_activation_follow_in_the_same_pass(channels, c
     if packed.ndim == 2:
         kernels.depthwise(POOL, x, packed, out, window, False, epilogue)()
     else:
-        kernels.conv(POOL, x, packed, None, out, window, False, epilogue)()
+        kernels.conv(POOL, [x], packed, None, out, window, False, epilogue)()
     sums = (case.y + bias - mean) / np.sqrt(var + 1e-3) * scale + shift + case.g
     found = (out.astype(np.uint32) << 16).view(np.float32) if bf16 else out
     assert distance(found, sums.clip(1, 6) if curve == "clip" else sums / (1 + np.exp(-sums))) < (
@@ -117,6 +117,33 @@ def test_int8_does_not_saturate_on_the_largest_products(sign):
     levels, scale = layouts.quantise(np.full_like(case.w, sign))
     out = case.run(np.ones_like(case.x), levels, scale, case.y.shape, False)
     np.testing.assert_allclose(out, sign * 512 * 9, rtol=1e-5)
+
+
+@pytest.mark.parametrize("spread", [30, 60, 127])
+def test_int8_sums_are_exact_whichever_weights_could_overflow_sixteen_bits(spread):
+    rng = np.random.default_rng(spread)
+    levels = (spread * rng.standard_normal((16, 900, 1, 1))).clip(-127, 127).astype(np.int8)
+    case = Case(0, (5, 5), (1, 900, 16), 1, 1, 1, 0)
+    x = np.float32(rng.random(case.x.shape) < 0.9)  # nearly all at the top level
+    out = case.run(x, levels, np.ones(16, np.float32), case.y.shape, False)
+    np.testing.assert_allclose(out, case.direct(x, levels), atol=0.01)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
+@pytest.mark.parametrize(("inputs", "kernel"), [(3, 3), (70, 3), (70, 1), (230, 1)])
+def test_slices_of_wider_arrays_give_what_their_copies_give(inputs, kernel, precision):
+    case = Case(0, (9, 12), (1, inputs, 21), kernel, 1, 1, kernel // 2)
+    weights, scale = layouts.quantise(case.w) if precision == "int8" else (case.w, None)
+    wide = np.pad(case.x, [(0, 0)] * 3 + [(5, 2)], constant_values=np.nan)
+    parts = [wide[..., 5:7], case.x[..., 2:].copy()]
+    out = np.zeros((2, case.y.shape[1] + 1, case.y.shape[2], 30), np.float32)
+    residual = np.pad(case.g, [(0, 0)] * 3 + [(1, 0)])[..., 1:]
+    epilogue = kernels.Epilogue(None, None, None, None, None, 0, residual, kernels.Activation("clip", 0, 6), True)
+    window = kernels.Window(*case.geometry)
+    kernels.conv(POOL, parts, layouts.pack(weights, 1), scale, out[:, 1:, :, 4:25], window, False, epilogue)()
+    wanted = np.zeros_like(out)
+    wanted[:, 1:, :, 4:25] = case.run(case.x, weights, scale, case.y.shape, False).clip(0, 6) + case.g
+    np.testing.assert_allclose(out, wanted, atol=1e-4)
 
 
 def test_int8_does_not_hide_a_value_that_is_not_finite():
@@ -146,7 +173,7 @@ def frozen(array):
     [
         ({"x": np.zeros((1, 4, 4, 8))}, "x has the wrong element type"),
         ({"x": np.zeros((1, 4, 4, 9), np.float32)}, "weights has the wrong shape"),
-        ({"x": np.zeros((1, 4, 8, 8), np.float32)[:, :, ::2]}, "x is not contiguous"),
+        ({"x": np.zeros((1, 4, 8, 8), np.float32)[:, :, :4]}, "x is not evenly spaced"),
         ({"x": None}, "x is required"),
         ({"out": np.zeros((2, 4, 4, 16), np.float32)}, "out has the wrong shape"),
         ({"out": frozen(np.zeros((1, 4, 4, 16), np.float32))}, "out is read-only"),
@@ -156,4 +183,4 @@ def test_wrong_arguments_are_refused_by_name(change, message):
     given = {"x": np.zeros((1, 4, 4, 8), np.float32), "out": np.zeros((1, 4, 4, 16), np.float32), **change}
     weights, window = layouts.pack(np.zeros((16, 8), np.float32), 1), kernels.Window((1, 1), (1, 1), (1, 1), (0, 0))
     with pytest.raises(ValueError, match=message):
-        kernels.conv(POOL, given["x"], weights, None, given["out"], window, False, PLAIN)
+        kernels.conv(POOL, [given["x"]], weights, None, given["out"], window, False, PLAIN)

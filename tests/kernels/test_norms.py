@@ -121,6 +121,11 @@ def test_smooth_activations_and_their_slopes_hold_far_into_the_tails(activation,
     kernels.activate_backward(POOL, np.ones_like(x), slope, kernels.Activation(*activation), saved, None, EXACT)()
     np.testing.assert_allclose(y, formula(x.astype(float)), atol=3e-6, rtol=1e-6)
     np.testing.assert_allclose(slope, slope_along(formula, x, np.ones(1)), atol=1e-5)
+    bf16 = np.empty(x.shape, np.uint16)  # for which cheaper forms are used
+    kernels.activate(POOL, x, None, bf16, kernels.Activation(*activation), saved, None, EXACT)()
+    kernels.activate_backward(POOL, np.ones_like(x), slope, kernels.Activation(*activation), saved, None, EXACT)()
+    np.testing.assert_allclose((bf16.astype(np.uint32) << 16).view(np.float32), y, atol=6e-4, rtol=6e-3)
+    np.testing.assert_allclose(slope, slope_along(formula, x, np.ones(1)), atol=3e-3)
 
 
 def test_sixteen_bits_round_to_nearest_over_the_whole_range():

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import itertools
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -16,6 +19,7 @@ from . import segments
 from .functions import bind_math
 from .ir import Op
 from .schedule import Layout, Schedule
+from .slices import Slice, input_roles, sides
 from .sums import bind_sum
 from .workspace import Workspace
 
@@ -32,6 +36,10 @@ def _activation(op: Op) -> Any:
     return kernels.Activation(*op.attrs.get("activation", ["none"]))
 
 
+def _is_transposed(op: Op) -> bool:
+    return bool(op.attrs["transposed"] != (op.kind == "conv_backward"))
+
+
 def scratch_bytes(schedule: Schedule, arrays: Mapping[str, Array], frames: int, bf16: bool) -> int:
     """What each thread needs beside the arena, for up to `frames` frames."""
     most = 0
@@ -42,11 +50,11 @@ def scratch_bytes(schedule: Schedule, arrays: Mapping[str, Array], frames: int, 
             most = max(most, kernels.chunk_scratch_bytes(op.attrs["shape"][1]))
         if op.kind not in ("conv", "conv_backward") or (packed := arrays[op.inputs["weights"]]).ndim == 2:
             continue
-        backward = op.kind == "conv_backward"
-        shapes = [(frames, *op.attrs[side]) for side in (("to", "from") if backward else ("from", "to"))]
-        x_bf16 = op.inputs["x"] in schedule.buffers and schedule.dtype(op.inputs["x"], bf16) == np.uint16
-        layer = _window(op), op.attrs["transposed"] != backward, len(packed), packed.dtype == np.int8
-        most = max(most, kernels.conv_scratch_bytes(*shapes, *layer, x_bf16))
+        x, slices = op.inputs["x"], op.attrs.get("slices", {})
+        plain = "x" not in slices and (x not in schedule.buffers or schedule.dtype(x, bf16) == np.float32)
+        shapes = [(frames, *side) for side in sides(op)]
+        layer = _window(op), _is_transposed(op), len(packed), packed.dtype == np.int8
+        most = max(most, kernels.conv_scratch_bytes(*shapes, *layer, len(input_roles(op)), plain))
     return _SHARED_SCRATCH_BYTES + most
 
 
@@ -62,13 +70,27 @@ class Program:
 
     def __init__(self, schedule: Schedule, layout: Layout, space: Workspace, frames: int) -> None:
         self.schedule, self._layout, self._space, self.frames, self._pool = schedule, layout, space, frames, space.pool
-        self.forward, self.backward = list(self._steps(schedule.forward)), list(self._steps(schedule.backward))
+        self._external: Mapping[str, Array] = {}
+        # Binding once, to stand-ins whose pages are never touched, finds a malformed op now rather than in a pass.
+        stand_ins = {name: np.empty((frames, schedule.buffers[name].size), np.float32) for name in schedule.external}
+        with self.attached(stand_ins):
+            self.forward, self.backward = list(self._steps(schedule.forward)), list(self._steps(schedule.backward))
         if schedule.serving:  # a learning pass keeps its steps, so that it can be cut short between them
             self.forward = list(_joined(self.forward))
-        self.inputs = {name: self.flat(buffer) for name, buffer in schedule.inputs.items()}
-        self.outputs = {name: self.flat(buffer) for name, buffer in schedule.outputs.items()}
-        self.seeds = {name: self.flat(buffer) for name, buffer in schedule.seeds.items()}
+        self.inputs, self.outputs, self.seeds = (
+            {name: self.flat(buffer) for name, buffer in ends.items() if buffer not in schedule.external}
+            for ends in (schedule.inputs, schedule.outputs, schedule.seeds)
+        )
         self.saved_bytes = schedule.bytes_by_layer(layout)
+
+    @contextlib.contextmanager
+    def attached(self, external: Mapping[str, Array]) -> Iterator[None]:
+        """Lends it contiguous float32 arrays as the schedule's external buffers."""
+        self._external = external
+        try:
+            yield
+        finally:
+            self._external = {}
 
     def _steps(self, ops: Sequence[Op]) -> Iterator[Step]:
         release, read_bytes = self._space.release, 0
@@ -78,9 +100,16 @@ class Program:
                 yield release
                 read_bytes = 0
             read_bytes += size
-            yield from self.bind(op)
+            steps = self.bind(op)
+            if self.schedule.external.intersection((*op.reads(), *op.outputs.values())):
+                steps = [functools.partial(Program._run_anew, weakref.proxy(self), op)]  # no cycle may hold the arena
+            yield from steps
         if release:
             yield release
+
+    def _run_anew(self, op: Op) -> None:
+        for step in self.bind(op):
+            step()
 
     def bind(self, op: Op) -> list[Step]:
         return list(getattr(self, f"_bind_{op.kind}")(op))
@@ -89,6 +118,8 @@ class Program:
         if name not in self.schedule.buffers:
             return self._space.array(name).reshape(1, -1)
         shape = (self.frames, self.schedule.buffers[name].size)
+        if name in self.schedule.external:
+            return self._external[name].reshape(shape)
         return np.ndarray(
             shape, self.schedule.dtype(name, self._layout.bf16), self._space.arena, self._layout.offsets[name]
         )
@@ -117,21 +148,28 @@ class Program:
     def _rows(self, name: str) -> tuple[int, int]:
         return rows_of(self.schedule.buffers[name].size)
 
-    def _convolve(self, op: Op, weights: Array, source: str, target: str, transposed: bool, fused: list[Any]) -> Step:
-        (x,), (out, residual) = (
-            self._tensors(op, "x", op.attrs[source]),
-            self._tensors(op, "out residual", op.attrs[target]),
-        )
-        *vectors, activation = fused
-        rest = out, _window(op), transposed, kernels.Epilogue(*vectors, op.attrs.get("eps", 0), residual, activation)
+    def _pixels(self, op: Op, role: str, shape: Sequence[int]) -> Array | None:
+        name = op.inputs.get(role) or op.outputs.get(role)
+        if name is None:
+            return None
+        flat, (height, width, channels) = self.flat(name), shape
+        offset, channels, pitch = op.attrs.get("slices", {}).get(role) or Slice(0, channels, channels)
+        steps = [step * flat.itemsize for step in (flat.shape[1], width * pitch, pitch, 1)]
+        return np.ndarray((self.frames, height, width, channels), flat.dtype, flat, offset * flat.itemsize, steps)
+
+    def _convolve(self, op: Op, weights: Array, vectors: Sequence[Array | None]) -> Step:
+        source, target = sides(op)
+        x = [self._pixels(op, role, source) for role in input_roles(op)]
+        after = self._pixels(op, "residual", target), _activation(op), op.attrs.get("residual_last", False)
+        epilogue = kernels.Epilogue(*vectors, op.attrs.get("eps", 0), *after)
+        rest = self._pixels(op, "out", target), _window(op), _is_transposed(op), epilogue
         if weights.ndim == 2:
-            return kernels.depthwise(self._pool, x, weights, *rest)
+            return kernels.depthwise(self._pool, *x, weights, *rest)
         return kernels.conv(self._pool, x, weights, *self._arrays(op, "weight_scale"), *rest)
 
     def _bind_conv(self, op: Op) -> Iterable[Step]:
         statistics = self._space.prior(op.attrs["norm"]) if "norm" in op.attrs else (None, None)
-        fused = [*self._arrays(op, "bias scale shift"), *statistics, _activation(op)]
-        yield self._convolve(op, self._space.weights(op), "from", "to", op.attrs["transposed"], fused)
+        yield self._convolve(op, self._space.weights(op), [*self._arrays(op, "bias scale shift"), *statistics])
 
     def _bind_conv_backward(self, op: Op) -> Iterable[Step]:
         weights = self._space.weights(op)
@@ -142,7 +180,7 @@ class Program:
             )
             yield kernels.transpose_weights(self._pool, weights, transposed_weights)
             weights = transposed_weights
-        yield self._convolve(op, weights, "to", "from", not op.attrs["transposed"], [*[None] * 5, _activation(op)])
+        yield self._convolve(op, weights, [None] * 5)
 
     def _bind_weight_gradient(self, op: Op) -> Iterable[Step]:
         pair = self._tensors(op, "x", op.attrs["from"]) + self._tensors(op, "gradient", op.attrs["to"])

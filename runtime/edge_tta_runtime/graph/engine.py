@@ -20,7 +20,7 @@ from . import segments
 from .binding import DROP_AFTER_BYTES, Program, Step, scratch_bytes
 from .ir import Graph
 from .schedule import Layout, Schedule
-from .workspace import HUGE_PAGE, Workspace, mapped_names
+from .workspace import HUGE_PAGE, Recycler, Workspace, mapped_names
 
 _BYTES_PER_OP = 7000  # of Python and C++ objects, once it is scheduled and bound
 _PROGRAMS_KEPT = 3
@@ -89,7 +89,10 @@ class GraphModel:
         outputs = 4 * plan.batch * sum(math.prod(self.info.outputs[name]) for name in plan.outputs)
         scratch = {kind: self._scratch_bytes(self.schedule(plan, kind), layout) for kind, layout in layouts.items()}
         pools = scratch.pop("serve") + max(scratch.values(), default=0)
-        working = arenas - saved + spaces * outputs + threads * pools
+        # Of a large output there is one more: the caller's last answer, or once that is dropped its spare memory.
+        serving = self.schedule(plan, "serve")
+        spare = 4 * sum(serving.buffers[name].size for name in serving.external)
+        working = arenas - saved + spaces * outputs + spare + threads * pools
         working += plan.recordings * plan.batch * self.info.frame_bytes if plan.replay else 0
         return {"libraries": libraries, "weights": weights, "working": working, "saved": saved}
 
@@ -120,6 +123,11 @@ class GraphEngine:
         for slot in range(plan.recordings if layouts else 0):
             self._spaces[str(slot)] = workspace(max(layout.peak_bytes for layout in layouts.values()), pool)
         self._programs: dict[tuple[Any, ...], Program] = {}
+        self._recyclers = {
+            name: Recycler(math.prod(self.info.outputs[name]))
+            for name, buffer in self._serve.schedule.outputs.items()
+            if buffer in self._serve.schedule.external
+        }
         self._latest: dict[int, object] = {}  # a token for the recording that each slot holds
 
     def _run(self, steps: Sequence[Step]) -> None:
@@ -131,13 +139,20 @@ class GraphEngine:
     def _execute(self, program: Program, inputs: Batch, frames: slice, outputs: Mapping[str, Array]) -> None:
         for name, buffer in program.inputs.items():
             buffer[:] = inputs[name][frames].reshape(buffer.shape)
-        self._run(program.forward)
-        for name, array in outputs.items():
-            array[frames] = program.outputs[name].reshape(-1, *array.shape[1:])
+        ends = program.schedule.outputs
+        with program.attached({ends[name]: array[frames] for name, array in outputs.items()}):
+            self._run(program.forward)
+        for name, buffer in program.outputs.items():
+            outputs[name][frames] = buffer.reshape(-1, *outputs[name].shape[1:])
 
     def _empty_outputs(self, inputs: Batch) -> dict[str, Array]:
         frames = len(inputs[self.info.inputs[0].name])
-        return {name: np.empty((frames, *self.info.outputs[name]), np.float32) for name in self.plan.outputs}
+        return {
+            name: self._recyclers[name].take().reshape(1, *self.info.outputs[name])
+            if frames == 1 and name in self._recyclers
+            else np.empty((frames, *self.info.outputs[name]), np.float32)
+            for name in self.plan.outputs
+        }
 
     def predict(self, inputs: Batch, values: Array, statistics: Statistics) -> dict[str, Array]:
         self._spaces["serve"].load(values, statistics)
@@ -199,6 +214,18 @@ class GraphEngine:
         saved_bytes = self._program("record", slot, step, keep).saved_bytes if record else {}
         return Recording(outputs, *space.moments(), saved_bytes, (slot, token, frames, keep, again) if record else None)
 
+    def _propagate(self, program: Program, gradients: Batch) -> None:
+        external = {}
+        for name, buffer in program.schedule.seeds.items():
+            if name in program.seeds:
+                program.seeds[name][:] = gradients[name].reshape(program.frames, -1) if name in gradients else 0
+            elif name in gradients:
+                external[buffer] = np.require(gradients[name], np.float32, ("C", "A"))
+            else:
+                external[buffer] = np.zeros((program.frames, *self.info.outputs[name]), np.float32)
+        with program.attached(external):
+            self._run(program.backward)
+
     def backward(self, recording: Recording, gradients: Batch) -> Array:
         slot, token, frames, keep, again = recording.handle or (0, None, 0, None, None)
         if token is None or self._latest.get(slot) is not token:
@@ -213,10 +240,9 @@ class GraphEngine:
             if again is not None:
                 if not any(gradient[part].any() for gradient in gradients.values()):
                     continue
-                self._execute(program, again, part, {})
-            for name, seed in program.seeds.items():
-                seed[:] = gradients[name][part].reshape(seed.shape) if name in gradients else 0
-            self._run(program.backward)
+                inputs = {name: array[part] for name, array in again.items()}
+                self._execute(program, inputs, slice(None), self._empty_outputs(inputs))
+            self._propagate(program, {name: gradient[part] for name, gradient in gradients.items()})
         return space.gradient.copy()
 
     def programs(self) -> dict[str, Program]:
@@ -233,6 +259,6 @@ class GraphEngine:
 
     def close(self) -> None:
         self._closed = True
-        self._spaces, self._programs = {}, {}
+        self._spaces, self._programs, self._recyclers = {}, {}, {}
         self.__dict__.pop("_serve", None)
         self._model.release()

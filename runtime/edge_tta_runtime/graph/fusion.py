@@ -12,10 +12,14 @@ TWO_SLOPES = ("clip", "leaky", "hard_sigmoid")  # the backward pass of these nee
 
 def _merge(first: Op, second: Op, role: str, serving: bool) -> Op | None:
     """One op that does both, where `second` reads the output of `first` in `role`."""
-    if "activation" in first.attrs or first.kind not in ("conv", "norm", "activate"):
+    if first.kind not in ("conv", "norm", "activate"):
         return None
     merged = first.copy()
     merged.outputs = second.outputs
+    if "activation" in first.attrs:  # only a convolution can still take a residual, after it
+        if first.kind != "conv" or second.kind != "activate" or "activation" in second.attrs:
+            return None
+        merged.attrs["residual_last"] = "residual" not in first.inputs
     if second.kind == "norm":
         foldable = serving and first.kind == "conv" and not second.attrs["groups"]
         if (

@@ -17,8 +17,10 @@ from .fusion import fuse
 from .gradients import Saved, Tape, gradient_name
 from .ir import Graph, Op, leading_to
 from .ops import SPECS, Kind
+from .slices import elide_copies
 
 _BF16_SIZE = 4096  # smaller buffers stay in 32 bits: they cost little, and include every pooled feature
+_EXTERNAL_SIZE = 1 << 16  # a larger output costs more to copy than the ops that write it cost to bind anew
 
 
 @dataclass(frozen=True)
@@ -48,11 +50,22 @@ class Schedule:
         self.outputs = {name: graph.outputs[name] for name in outputs}
         ends = list(self.outputs.values())
         tape = Tape(fuse(leading_to(graph.ops, ends), ends, serving=serving), graph.buffers, ends, trainable)
-        self.forward, self.backward, self.buffers, self.saved = tape.forward, tape.backward, tape.buffers, tape.saved
+        self.buffers, self.saved = tape.buffers, tape.saved
+        self.forward, self.backward = (
+            elide_copies(ops, self.buffers, arrays, ends) for ops in (tape.forward, tape.backward)
+        )
         self.serving = serving
         self.seeds = {
             name: gradient_name(end) for name, end in self.outputs.items() if gradient_name(end) in self.buffers
         }
+        # Large outputs and their gradients are not in the arena: each pass works on the caller's own arrays.
+        self.external = {
+            buffer
+            for buffer in (*ends, *self.seeds.values())
+            if self.buffers[buffer].size > _EXTERNAL_SIZE and self.buffers[buffer].type in ("real", "float32")
+        } - set(graph.inputs.values())
+        if len(set(ends)) < len(ends):  # one buffer cannot be two of the caller's arrays
+            self.external = set()
         self.transposed_weights: dict[str, tuple[int, ...]] = {}  # channels swapped, alive for one op
         self._transposed_bytes: dict[str, int] = {}
         for index, op in enumerate(self.backward):
@@ -92,6 +105,8 @@ class Schedule:
         heirs = []
         for step, op in enumerate(self._steps):
             reads = list(op.reads())
+            if {"out", "residual"}.intersection(op.attrs.get("slices", ())):
+                continue
             for old in (op.inputs.get(role, "") for role in SPECS[op.kind].in_place):
                 dies = old in sizes and self._lives[old].last == step and reads.count(old) == 1
                 if dies and sizes[old] == sizes.get(op.outputs.get("out", "")):
@@ -101,7 +116,7 @@ class Schedule:
 
     def _place(self, frames: int, bf16: bool) -> tuple[dict[str, int], Array]:
         if (frames, bf16) not in self._placed:
-            used = [name for name in self._lives if name in self.buffers]
+            used = [name for name in self._lives if name in self.buffers and name not in self.external]
             sizes = {name: frames * self.buffers[name].size * self.dtype(name, bf16).itemsize for name in used}
             placed = arena.place(sizes | self._transposed_bytes, self._lives, self._heirs(sizes), len(self._steps))
             self._placed = {**dict(list(self._placed.items())[-3:]), (frames, bf16): placed}

@@ -10,7 +10,8 @@ import numpy as np
 
 from ..engine import Batch, Plan
 from .engine import GraphModel
-from .ir import Op
+
+_SEED = 1e-3  # every output's gradient
 
 
 class OpTime(NamedTuple):
@@ -19,15 +20,6 @@ class OpTime(NamedTuple):
     layer: str  # or, where the op is no layer's, the buffer that it writes
     shape: str
     seconds: float  # the median of the runs, for one frame
-
-
-def _shape(op: Op) -> str:
-    def text(extents: list[int]) -> str:
-        return "x".join(map(str, extents))
-
-    if "kernel" in op.attrs:
-        return f"{text(op.attrs['from'])} to {text(op.attrs['to'])}, {text(op.attrs['kernel'])}"
-    return text(op.attrs.get("shape") or (op.terms[0].out.shape if op.terms else []))
 
 
 def time_ops(
@@ -54,21 +46,22 @@ def time_ops(
             schedule = program.schedule
             ops = [("serve" if name == "serve" else "forward", op) for op in schedule.forward]
             ops += [("backward", op) for op in schedule.backward]
-            bound, seconds = [program.bind(op) for _, op in ops], np.zeros((runs, len(ops)))
+            shapes = {buffer: (program.frames, schedule.buffers[buffer].size) for buffer in schedule.external}
+            with program.attached({buffer: np.full(shape, _SEED, np.float32) for buffer, shape in shapes.items()}):
+                bound, seconds = [program.bind(op) for _, op in ops], np.zeros((runs, len(ops)))
             for run in range(runs):
                 for key, buffer in program.inputs.items():
                     buffer[:] = frame[key].reshape(1, -1)
                 for index, steps in enumerate(bound):
                     if index == len(schedule.forward):
                         for seed in program.seeds.values():
-                            seed[:] = 1e-3
+                            seed[:] = _SEED
                     start = clock()
                     for step in steps:
                         step()
                     seconds[run, index] = (clock() - start) / program.frames
             for (phase, op), median in zip(ops, np.median(seconds, axis=0).tolist(), strict=True):
-                layer = op.attrs.get("layer") or next(iter(op.outputs.values()), "")
-                found.append(OpTime(phase, op.kind, layer, _shape(op), median))
+                found.append(OpTime(phase, op.kind, op.label, op.shape_text, median))
         return found
     finally:
         engine.close()

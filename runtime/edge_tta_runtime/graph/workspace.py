@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import mmap
+import weakref
+from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -24,6 +26,20 @@ def mapped(size: int) -> Array:
     with contextlib.suppress(AttributeError, OSError):  # only some kernels have huge pages
         memory.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(memory, np.uint8, size)
+
+
+class Recycler:
+    """Hands out arrays of one size, and keeps the memory of the last one dropped, which saves faulting it in again."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._spare: deque[Array] = deque(maxlen=1)
+
+    def take(self) -> Array:
+        block = self._spare.pop() if self._spare else mapped(4 * self._size)
+        array = np.frombuffer(block.data, np.float32)  # every view of it keeps it alive
+        weakref.finalize(array, self._spare.append, block)
+        return array
 
 
 class Workspace:
