@@ -128,8 +128,11 @@ class Checkpoint:
         """The size of the head that was trained. `build` makes the model for a given number of classes."""
         module = build(_ODD_COUNT)
         state = self.state(module)
-        heads = [name for name, tensor in module.state_dict().items() if tensor.shape[:1] == (_ODD_COUNT,)]
-        return len(state[heads[0]]) if heads else 0
+        for name, tensor in module.state_dict().items():
+            anchors, background = divmod(len(tensor) if tensor.ndim else 0, _ODD_COUNT)  # as a detector's head has
+            if anchors and background <= 1 and len(state[name]) != len(tensor):
+                return (len(state[name]) - background) // anchors
+        return 0
 
 
 def load(module: Any, weights: Weights) -> Any:

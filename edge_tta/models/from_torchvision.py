@@ -1,11 +1,14 @@
-"""Models from torchvision."""
+"""Models import torch
+from torchvision."""
 
 from __future__ import annotations
 
+import functools
 import logging
 import math
 from typing import Any
 
+import torch
 from torchvision import models
 
 from edge_tta_runtime.errors import InputError
@@ -16,10 +19,19 @@ from .found import Found, Weights
 log = logging.getLogger("edge_tta")
 
 
+def _with_whole_tail(module: Any, classes: int) -> Any:
+    """SSDlite as it is built on a pretrained backbone, whose last layers are twice as wide. Nothing is downloaded."""
+    lite, norm = models.detection.ssdlite, functools.partial(torch.nn.BatchNorm2d, eps=0.001)
+    module.backbone = lite._mobilenet_extractor(models.mobilenet_v3_large(norm_layer=norm), 6, norm)
+    widths = lite.det_utils.retrieve_out_channels(module.backbone, module.transform.fixed_size)
+    module.head = lite.SSDLiteHead(widths, module.anchor_generator.num_anchors_per_location(), classes, norm)
+    return module
+
+
 def _fine_tuned(name: str, checkpoint: Checkpoint) -> tuple[Any, int]:
     """The module and its class count. Some builders set options only with pretrained weights, so those are set here."""
     options: dict[str, Any] = {}
-    if name in models.list_models(models.segmentation):
+    if name.startswith("ssd") or name in models.list_models(models.segmentation):
         options = {"weights_backbone": None}
     elif name.endswith(("googlenet", "inception_v3")):
         options = {"transform_input": True, "aux_logits": False, "init_weights": False}
@@ -29,7 +41,9 @@ def _fine_tuned(name: str, checkpoint: Checkpoint) -> tuple[Any, int]:
         options = {"image_size": math.isqrt(tokens[0] - 1) * int(name.rpartition("_")[2])} if tokens else {}
 
     def build(classes: int) -> Any:
-        return models.get_model(name, num_classes=classes, **options)
+        module = models.get_model(name, num_classes=classes, **options)
+        tail = [len(each) for key, each in checkpoint.tensors.items() if key.endswith("backbone.features.1.3.0.weight")]
+        return _with_whole_tail(module, classes) if name.startswith("ssdlite") and 960 in tail else module
 
     classes = checkpoint.count_classes(build)
     return checkpoint.load(build(classes)), classes
@@ -41,6 +55,9 @@ def find(name: str, weights: Weights) -> Found:
         raise InputError(f"torchvision has no model {name!r}. `torchvision.models.list_models()` lists them")
     if any(name in models.list_models(family) for family in (models.video, models.optical_flow)):
         raise InputError(f"{name} takes several frames at once. Choose a model of single pictures")
+    detects = name in models.list_models(models.detection)
+    if detects and not name.startswith("ssd"):
+        raise InputError(f"{name} is not a detector that edge-tta knows. Choose ssdlite320_mobilenet_v3_large, or a YOLO")
     published = models.get_model_weights(name)
     known, preprocessing = published.DEFAULT, {}
     labels = known.meta["categories"]
@@ -55,4 +72,4 @@ def find(name: str, weights: Weights) -> Found:
     if getattr(module, "aux_classifier", None) is not None:
         module.aux_classifier = None
     task = "segment" if name in models.list_models(models.segmentation) else None
-    return Found(module, preprocessing, labels, task, transform=known.transforms())
+    return Found(module, preprocessing, labels, task, transform=None if detects else known.transforms())

@@ -8,11 +8,11 @@ from typing import Any
 from edge_tta_runtime.errors import InputError
 
 LIBRARIES = ("timm", "torchvision", "hf")
-_SUFFIXES = {".onnx": "onnx", ".pt2": "pt2", ".pt": "ultralytics"}
+_SUFFIXES = {".onnx": "onnx", ".pt2": "pt2", ".pt": "checkpoint"}
 
 
 def origin(model: Any) -> str:
-    """One of `LIBRARIES`, or `module`, `function`, `onnx`, `pt2`, `ultralytics` or `bundle`."""
+    """One of `LIBRARIES`, or `module`, `function`, `onnx`, `pt2`, `checkpoint` or `bundle`."""
     if not isinstance(model, str | os.PathLike):
         return "module"
     text = os.fspath(model)

@@ -20,7 +20,8 @@ from .found import Found, Weights
 from .inputs import RESIZES, describe
 
 log = logging.getLogger("edge_tta")
-_FORMS = "timm:NAME, torchvision:NAME, hf:REPO, package.module:function, a .pt2 file or an .onnx file"
+_FORMS = "timm:NAME, torchvision:NAME, hf:REPO, package.module:function, an .onnx or .pt2 file, or a YOLO checkpoint"
+_WEIGHTS_ALONE = "A file of weights goes in --weights, with the name of its model, such as torchvision:resnet18"
 _LIBRARIES = {"timm": "from_timm", "torchvision": "from_torchvision", "hf": "from_hugging_face"}
 
 
@@ -62,13 +63,19 @@ def _open(origin: str, text: str, weights: Weights) -> Found:
         return from_function(text, weights)
     from . import from_files
 
-    if origin not in ("onnx", "pt2"):
-        raise InputError(f"cannot tell what model {text!r} is. Give {_FORMS}")
+    if text.endswith(".etta"):
+        raise InputError(f"{text} is a bundle already. Give the model that it was exported from")
+    if origin == "bundle":
+        raise InputError(f"cannot tell what model {text!r} is. Give {_FORMS}. {_WEIGHTS_ALONE}")
     if weights is not None:
         raise InputError(f"{text} holds its own weights. Leave out --weights")
     if not Path(text).is_file():
         raise InputError(f"there is no file {text}. Check the path")
-    return from_files.from_onnx(text) if origin == "onnx" else from_files.from_pt2(text)
+    if origin != "checkpoint":
+        return from_files.from_onnx(text) if origin == "onnx" else from_files.from_pt2(text)
+    if (module := detectors.from_checkpoint(text)) is None:
+        raise InputError(f"{text} is not a YOLO checkpoint. {_WEIGHTS_ALONE}")
+    return Found(module)
 
 
 def _find(model: Any, weights: Weights) -> tuple[Found, str]:
@@ -97,12 +104,19 @@ def _find(model: Any, weights: Weights) -> tuple[Found, str]:
 
 def _as_detector(found: Found, size: Any, kind: type[tasks.Task] | None) -> Found:
     """A detector cut back to its raw heads, with its own preprocessing; any other model as it is."""
-    detector = None if found.original is None or found.task else detectors.from_onnx(found.module, size, kind)
+    if found.original is not None:  # an ONNX file, which knows its own input best
+        detector = None if found.task else detectors.from_onnx(found.module, size, kind)
+        file = found.preprocessing
+    else:
+        detector, file = detectors.from_module(found.module, size, kind), {}
     if detector is None:
         return found
-    preprocessing = found.preprocessing | detector.preprocessing
     return replace(
-        detector, preprocessing=preprocessing, labels=detector.labels or found.labels, original=found.original
+        detector,
+        preprocessing=found.preprocessing | detector.preprocessing | file,
+        labels=detector.labels or found.labels,
+        transform=found.transform,
+        original=found.original,
     )
 
 

@@ -130,3 +130,18 @@ def test_torchvision_is_built_as_for_its_pretrained_weights(tmp_path):
     torch.save(module.state_dict(), tmp_path / "w.pt")
     source, picture = resolve("torchvision:googlenet", weights=tmp_path / "w.pt"), torch.randn(1, 3, 32, 32)
     assert source.module.transform_input and torch.equal(source.module.eval()(picture), module.eval()(picture))
+
+
+def test_ssdlite_that_was_fine_tuned_from_a_pretrained_backbone(tmp_path, monkeypatch):
+    backbone = torchvision.models.MobileNet_V3_Large_Weights
+    monkeypatch.setattr(
+        backbone, "get_state_dict", lambda *_, **__: torchvision.models.mobilenet_v3_large().state_dict()
+    )
+    module = torchvision.models.detection.ssdlite320_mobilenet_v3_large(num_classes=3).eval()
+    monkeypatch.undo()
+    torch.save(module.state_dict(), tmp_path / "w.pt")
+    source = resolve("torchvision:ssdlite320_mobilenet_v3_large", weights=tmp_path / "w.pt")
+    picture = torch.randn(1, 3, 64, 64)
+    with torch.no_grad():
+        expected = module.head(list(module.backbone(picture).values()))["cls_logits"]
+        assert torch.equal(source.module.eval()(picture)[..., 4:], expected)
