@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from ..exporting import export
+from ..exporting import FORMATS, export
 from . import options
 
 
@@ -48,7 +48,7 @@ def _inputs(context: click.Context, option: click.Parameter, values: tuple[str, 
 @click.option("--precision", type=click.Choice(["fp32", "int8"]), default="fp32", show_default=True)
 @click.option("--calibrate", metavar="PATH", help="A folder of clear photos, a clear clip, or a file,label CSV.")
 @click.option("--prepare", multiple=True, metavar="METHOD", help="Add what this method needs. Repeatable.")
-@click.option("--format", type=click.Choice(["bundle", "onnx", "ort-training"]), default="bundle", show_default=True)
+@click.option("--format", type=click.Choice(FORMATS), default="bundle", show_default=True)
 @click.option("--state", metavar="FILE", help="With --format onnx: the adapted state to fold in.")
 def command(**arguments: Any) -> None:
     """Turn a trained model into a bundle that can adapt.

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from ..tasks import Task
 
 PathLike = str | os.PathLike[str]
+FORMATS = ("bundle", "onnx", "onnx-live", "ort-training")
 
 
 def export(
@@ -31,7 +32,7 @@ def export(
     precision: Literal["fp32", "int8"] = "fp32",
     calibrate: Any = None,
     prepare: str | Sequence[str] = (),
-    format: Literal["bundle", "onnx", "ort-training"] = "bundle",
+    format: Literal["bundle", "onnx", "onnx-live", "ort-training"] = "bundle",
     state: PathLike | None = None,
 ) -> None:
     """Write a model as a bundle, once its outputs and gradients have been checked against the original.
@@ -44,12 +45,12 @@ def export(
     except ModuleNotFoundError as error:
         raise InputError('export needs more than the base install. Run pip install "edge-tta[export]"') from error
     from ..models import calibration, names, opening
-    from . import bundles, formats
+    from . import bundles, formats, ort_training
 
     if precision not in ("fp32", "int8"):
         raise InputError(f"there is no precision {precision!r}. Choose fp32 or int8")
-    if format not in ("bundle", "onnx", "ort-training"):
-        raise InputError(f"there is no format {format!r}. Choose bundle, onnx or ort-training")
+    if format not in FORMATS:
+        raise InputError(f"there is no format {format!r}. Choose {', '.join(FORMATS)}")
     if state is not None and format != "onnx":
         raise InputError("--state goes with --format onnx. To resume a bundle, give the state file to `edge-tta run`")
     if format != "bundle" and (precision != "fp32" or calibrate is not None):
@@ -79,5 +80,7 @@ def export(
         bundles.write(source, path, trainable, precision, calibrate, prepare)
     elif format == "onnx":
         formats.write_onnx(source, path, prepare, state)
+    elif format == "onnx-live":
+        formats.write_live(source, path, trainable, prepare)
     else:
-        formats.write_ort_training(source, path, trainable, prepare)
+        ort_training.write(source, path, trainable, prepare)

@@ -120,11 +120,3 @@ def write_live(source: Source, path: PathLike, choices: str | Sequence[str] | No
     result = made_live(traced.proto)
     checks.check_live(model, result)
     _write(result if whole is traced.proto else made_live(whole), traced, info, path)
-
-
-def write_ort_training(
-    source: Source, path: PathLike, choices: str | Sequence[str] | None, prepare: Sequence[str]
-) -> None:
-    from . import ort_training
-
-    ort_training.write(source, path, choices, prepare)

@@ -8,6 +8,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from edge_tta_runtime.errors import InputError
+
 from .. import tasks
 from .found import Found
 
@@ -34,9 +36,13 @@ def from_onnx(path: str) -> Found:
 
     from .onnx_files import normalise
 
-    file = normalise(onnx.load(path), path)
+    proto = onnx.load(path)
+    notes = {entry.key: entry.value for entry in proto.metadata_props}
+    if "live" in notes:
+        raise InputError(f"{path} was written by --format onnx-live. Give the model that it was made from")
+    file = normalise(proto, path)
     found = Found(file.proto, file.preprocessing, original=copy.deepcopy(file.proto))
-    _read_metadata(found, {entry.key: entry.value for entry in file.proto.metadata_props})
+    _read_metadata(found, notes)
     return found
 
 

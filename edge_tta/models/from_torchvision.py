@@ -57,7 +57,9 @@ def find(name: str, weights: Weights) -> Found:
         raise InputError(f"{name} takes several frames at once. Choose a model of single pictures")
     detects = name in models.list_models(models.detection)
     if detects and not name.startswith("ssd"):
-        raise InputError(f"{name} is not a detector that edge-tta knows. Choose ssdlite320_mobilenet_v3_large, or a YOLO")
+        raise InputError(
+            f"{name} is not a detector that edge-tta knows. Choose ssdlite320_mobilenet_v3_large, or a YOLO"
+        )
     published = models.get_model_weights(name)
     known, preprocessing = published.DEFAULT, {}
     labels = known.meta["categories"]
