@@ -1,192 +1,213 @@
-"""The loop of `edge-tta run`: frames in, results out, and the state kept safe however it ends."""
+"""The serving loop: frames in, answers out, and every camera's state kept safe however it ends."""
 
 from __future__ import annotations
 
 import contextlib
 import logging
-import math
-import os
-import signal
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from edge_tta_runtime.errors import CeilingError, EdgeTTAError
-from edge_tta_runtime.info import ModelInfo
+from edge_tta_runtime.errors import EdgeTTAError, InputError
 from edge_tta_runtime.sizes import format_size
 
+from ..preprocess import frames
 from ..session.adapter import Adapter
-from ..tasks.result import Result
+from .feed import Feed, Place, memory_for, planned_bytes
+from .names import checked_name
 from .progress import Progress
 from .redaction import redact
-from .sinks.records import Records, describe
-from .sources import Frame, Source
-from .sources.reader import Reader
-
-if TYPE_CHECKING:
-    from .sinks.masks import Masks
-    from .sinks.metrics import Metrics
-    from .sinks.video import AnnotatedVideo
-    from .sources.alignment import Aligned
+from .sinks import Answer, Sink
+from .sources import Frame
+from .stream import COUNTS, Stream
 
 log = logging.getLogger("edge_tta")
 
-
-@contextlib.contextmanager
-def signal_handlers(handler: Any) -> Iterator[None]:
-    numbers = [signal.SIGINT, signal.SIGTERM] if threading.current_thread() is threading.main_thread() else []
-    if numbers and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as `nohup` sets it
-        numbers.append(signal.SIGHUP)
-    previous = {number: signal.signal(number, handler) for number in numbers}
-    try:
-        yield
-    finally:
-        for number, old in previous.items():
-            signal.signal(number, old)
+POLL_SECONDS = 0.1
 
 
-class Run:
-    def __init__(self, info: ModelInfo, sources: Mapping[str, Source], output: str | None) -> None:
-        self.info, self.sources = info, sources
-        self.first = next(iter(sources.values()))
-        self.name = ", ".join(source.name for source in sources.values())
-        self.live = any(source.live for source in sources.values())
-        self.masks: Masks | None = None
-        self.video: AnnotatedVideo | None = None
-        self.metrics: Metrics | None = None
-        self.stopping = False
-        # A live stream's records can never be made again, so a restart must not wipe them.
-        self._records = Records(output, self.live, lambda: self.stopping) if output else None
-        self._feed: Reader | Aligned | None = None
-        self._latest: Result | None = None
-        self._state: str | None = None
-        self._save_due = math.inf
-        self._saved_frames = -1
-        self._missing: list[str] = []
+def distinct(sinks: Iterable[Sequence[Sink]]) -> list[Sink]:
+    """Cameras may share a sink."""
+    return list({id(sink): sink for own in sinks for sink in own}.values())
+
+
+def reservations(feeds: Sequence[Feed], sinks: Iterable[Sequence[Sink]]) -> dict[str, int]:
+    """What these will take, for an adapter's `reserve`. It waits for the feeds to open."""
+    return {"decoder": planned_bytes(feeds), "outputs": sum(sink.planned_bytes for sink in distinct(sinks))}
+
+
+def preview_side(sinks: Sequence[Sink]) -> int:
+    return max((sink.preview_side for sink in sinks), default=0)
+
+
+def _stream_keys(streams: Sequence[Stream]) -> dict[str, Any]:
+    counts = [stream.counts() for stream in streams]
+    return {
+        "source": ", ".join(dict.fromkeys(stream.source for stream in streams)),
+        "live": any(stream.live for stream in streams),
+        **{name: sum(own[name] for own in counts) for name in COUNTS},
+    }
+
+
+class Pipeline:
+    """Serves the cameras of an adapter in turn, in the thread that calls `run`.
+
+    With `backstop`, the whole process is refused any allocation past the ceiling while it runs.
+    """
+
+    def __init__(
+        self, adapter: Adapter, *, state_interval: float = 60.0, state_frames: bool = False, backstop: bool = False
+    ) -> None:
+        self.adapter, self._backstop = adapter, backstop
+        self.streams: list[Stream] = []
+        self.stopping = threading.Event()
+        self._state_interval, self._state_frames = state_interval, state_frames
+        self._ready = threading.Event()
+        self._latest: Answer | None = None
+        self._failure: BaseException | None = None
+
+    def add(
+        self,
+        source: Place | Mapping[str, Place] | Feed | None,
+        sinks: Sequence[Sink] = (),
+        *,
+        camera: str | None = None,
+        state: Place | None = None,
+        crop: Sequence[int] | None = None,
+        **reading: Any,
+    ) -> Stream:
+        """Serve `source` through the camera of this name, or through the adapter itself.
+
+        `state` is resumed from if it exists, and saved to. `reading` holds the fields of `sources.Reading`.
+        """
+        if any(stream.camera.name == camera for stream in self.streams):
+            raise InputError("each source needs a camera of its own. Give each another name, as camera=")
+        own = self.adapter if camera is None else self.adapter.camera(checked_name(camera))
+        if source is not None and not isinstance(source, Feed):
+            region = own.crop if crop is None else frames.region(crop)
+            reading = {"preview_side": preview_side(sinks), **reading}
+            source = Feed(own.info, source, crop=region, patient=camera is not None, **reading)
+        self.streams.append(Stream(own, source, sinks, state, self.stopping))
+        return self.streams[-1]
+
+    def stop(self) -> None:
+        """End `run` after this frame. Any thread, or a signal handler, may call it."""
+        self.stopping.set()
+
+    def run(self, max_frames: int | None = None) -> None:
+        """Serve until every source has ended or given `max_frames`, or until `stop`. Then save, and close the sinks.
+
+        A camera whose source fails is left behind, and its error is raised once the others have finished.
+        """
+        self._attempt(partial(self._serve, max_frames))
+        for stream in self.streams:
+            self._attempt(partial(stream.save, self._state_frames))
+        for part in (*self._feeds, *self._sinks):
+            self._attempt(part.close)
+        if self._failure is not None:
+            raise self._failure
+
+    def report(self) -> dict[str, Any]:
+        """The adapter's report, with what became of the streams."""
+        report = {**self.adapter.report(), **_stream_keys(self.streams), "stopped": self.stopping.is_set()}
+        report["error"] = self._failure and redact(str(self._failure) or type(self._failure).__name__)
+        for stream in self.streams:
+            if stream.camera.name is not None:
+                own = {**_stream_keys([stream]), "stopped": report["stopped"], "error": stream.error}
+                report["cameras"][stream.camera.name] |= own
+        return report
 
     @property
-    def decoder_bytes(self) -> int:
-        return sum(source.decoder_bytes for source in self.sources.values())
+    def _feeds(self) -> list[Feed]:
+        return [stream.feed for stream in self.streams if stream.feed]
 
-    def counts(self) -> dict[str, int]:
-        return {
-            "dropped_frames": self._feed.dropped if self._feed else 0,
-            "skipped_frames": sum(source.skipped for source in self.sources.values()),
-            "reconnections": sum(source.reconnections for source in self.sources.values()),
-        }
+    @property
+    def _sinks(self) -> list[Sink]:
+        return distinct(stream.sinks for stream in self.streams)
 
-    def on_signal(self, number: int, frame: object) -> None:
-        """Stop after this frame. Ctrl-C pressed again does not wait; a state file survives that too."""
-        if self.stopping and number == signal.SIGINT and time.monotonic() > self._stop_asked + 0.5:
-            os._exit(128 + number)
-        self._stop_asked: float = time.monotonic()
-        self.stopping = True
+    def _attempt(self, step: Callable[[], None]) -> None:
+        """Each step is tried whatever went wrong before it, and the first failure is the one that is raised."""
+        try:
+            step()
+        except BaseException as error:
+            if self._failure is not None and str(error) != str(self._failure):
+                log.error("%s", error)
+            self._failure = self._failure or error
 
-    def save_to(self, path: str, interval_seconds: float, include_frames: bool) -> None:
-        self._state, self._save_seconds, self._save_frames = path, interval_seconds, include_frames
-        self._save_due = time.monotonic() + interval_seconds
+    def _guarded(self, sources: int) -> contextlib.AbstractContextManager[None]:
+        return self.adapter.backstop(sources) if self._backstop else contextlib.nullcontext()
 
-    def _save(self, adapter: Adapter) -> None:
-        if self._state is not None:
-            path, self._state = self._state, None  # if this fails, it is not tried again on the way out
-            adapter.save_state(path, frames=self._save_frames)
-            self._state, self._saved_frames = path, adapter.frames
-            self._save_due = time.monotonic() + self._save_seconds
+    def _reserve_decoder(self, feed: Feed, size: int) -> None:
+        self.adapter.reserve("decoder", size + sum(other.decoder_bytes for other in self._feeds if other is not feed))
 
-    def _start_reading(self, adapter: Adapter, stride: int) -> Reader | Aligned:
-        held = {name: source.decoder_bytes for name, source in self.sources.items()}
+    def _serve(self, max_frames: int | None) -> None:
+        for name, size in reservations(self._feeds, [self._sinks]).items():
+            self.adapter.reserve(name, size)
+        for stream in self.streams:
+            stream.open_sinks()
+        totals = [min(filter(None, [feed.total, max_frames]), default=0) for feed in self._feeds]
+        active = {stream: stream.feed for stream in self.streams if stream.feed}
+        sources = sum(len(feed.sources) or 1 for feed in self._feeds) + len(self._sinks)
+        with (
+            memory_for(f"serving {', '.join(feed.name for feed in self._feeds)}"),
+            self._guarded(sources),
+            self._progress(sum(totals) if all(totals) else None) as progress,
+        ):
+            for stream, feed in active.items():
+                feed.start(partial(self._reserve_decoder, feed), stream.camera.event, self._ready)
+            while active and not self.stopping.is_set():
+                self._ready.clear()
+                answered, alone = 0, len(active) == 1
+                for stream, feed in list(active.items()):
+                    if (frame := self._take(stream, feed, POLL_SECONDS if alone else 0)) is not None:
+                        self._answer(stream, frame)
+                        answered += 1
+                    if feed.ended or stream.frames == max_frames:
+                        active.pop(stream).close()
+                    if self.stopping.is_set():
+                        break
+                progress.advance(answered)
+                self._save_one()
+                if not answered and not alone:
+                    self._ready.wait(0.002)
 
-        def reserve(name: str, size: int) -> None:
-            try:
-                adapter.reserve("decoder", sum({**held, name: size}.values()))
-            except CeilingError as error:
-                raise CeilingError(
-                    f"a larger frame came from {self.sources[name].name}: {error}", error.needed_bytes
-                ) from error
-            held[name] = size
+    def _take(self, stream: Stream, feed: Feed, seconds: float) -> Frame | None:
+        try:
+            return feed.take(seconds)
+        except Exception as error:
+            if len(self.streams) == 1:
+                raise
+            feed.ended, self._failure = True, self._failure or error
+            stream.error = redact(str(error) if isinstance(error, EdgeTTAError) else repr(error))
+            stream.camera.event("failed", f"{stream.error}; going on with the other cameras", logging.WARNING)
+            return None
 
-        def event(kind: str, message: str) -> None:
-            adapter.event(kind, redact(message), logging.INFO if kind == "reconnected" else logging.WARNING)
+    def _answer(self, stream: Stream, frame: Frame) -> Answer:
+        with memory_for(f"frame {frame.number} of {frame.file or stream.source}"):
+            self._latest = stream.answer(frame)
+        return self._latest
 
-        for name, source in self.sources.items():
-            source.reserve, source.event = partial(reserve, name), event
-        if len(self.sources) == 1:
-            return Reader(self.first)
-        from .sources.alignment import Aligned
+    def _save_one(self) -> None:
+        """One at a time, since all of them together could keep a slow card busy for seconds."""
+        oldest = min(self.streams, key=lambda stream: stream.unsaved_since, default=None)
+        if oldest is not None and time.monotonic() - oldest.unsaved_since >= self._state_interval:
+            oldest.save(self._state_frames)
 
-        return Aligned(self.sources, stride)
+    def _progress(self, total: int | None) -> Progress:
+        began = time.monotonic()
 
-    def _answer(self, adapter: Adapter, frame: Frame) -> None:
-        if len(self.sources) == 1 < len(self.info.inputs):
-            frame = frame._replace(pixels={self.first.spec.name: frame.pixels})
-        started = time.monotonic()
-        result = self._latest = adapter(frame.pixels)
-        if self.metrics:
-            self.metrics.observe(time.monotonic() - (frame.arrived if self.live else started), result.confidence)
-        record = describe(frame, result, adapter.task, self.live)
-        if (missing := record.get("missing", [])) != self._missing:
-            adapter.event("inputs", f"going on without {', '.join(missing)}" if missing else "every input is back")
-            self._missing = missing
-        if self.masks and result.mask is not None:
-            stamp = f"{record['received']:.3f}-" if self.live else ""  # numbers start again after a restart
-            record["mask"] = self.masks.write(f"{stamp}{frame.number:06}", result.mask)
-        if self._records:
-            self._records.write(record)
-        if self.video:
-            self.video.write(frame, result)
+        def status() -> str:
+            rate = sum(stream.frames for stream in self.streams) / (time.monotonic() - began)
+            parts = [f"{rate:.1f} fps", f"peak {format_size(self.adapter.peak_bytes)}"]
+            parts.append(f"{sum(stream.camera.context.updates for stream in self.streams)} updates")
+            counts = _stream_keys(self.streams)
+            parts += [
+                f"{counts[name]} {name.removesuffix('_frames').replace('_', ' ')}" for name in COUNTS if counts[name]
+            ]
+            if self._latest is not None and len(self.streams) == 1:
+                parts.append(self.adapter.task.overlay(self._latest.result).caption)
+            return "  ".join(parts)
 
-    def _status(self, adapter: Adapter, began: float) -> str:
-        parts = [f"{adapter.frames / (time.monotonic() - began):.1f} fps", f"peak {format_size(adapter.peak_bytes)}"]
-        parts.append(f"{adapter.context.updates} updates")
-        parts += [f"{count} {name.partition('_')[0]}" for name, count in self.counts().items() if count]
-        if self._latest is not None:
-            parts.append(f"{self._latest.confidence:.0%} {self._latest.label}")
-        return "  ".join(parts)
-
-    def _loop(self, adapter: Adapter, feed: Reader | Aligned, total: int | None, max_frames: int | None) -> None:
-        heard = time.monotonic()
-        with Progress("frame", total, partial(self._status, adapter, heard)) as progress:
-            while not (self.stopping or feed.ended or progress.done == max_frames):
-                frame = feed.take()
-                if frame is not None:
-                    self._answer(adapter, frame)
-                progress.advance(frame is not None)
-                now = time.monotonic()
-                if frame is not None:
-                    heard = now
-                elif now - heard > 1.5 * self.first.reading.timeout_seconds:
-                    log.warning("no frame has come from %s for %.0f seconds; still waiting", self.name, now - heard)
-                    heard = math.inf
-                if now >= self._save_due and adapter.frames != self._saved_frames:
-                    self._save(adapter)
-
-    def serve(self, adapter: Adapter, stride: int, max_frames: int | None) -> None:
-        total = self.first.total and -(-self.first.total // (stride if len(self.sources) > 1 else 1))
-        feed = self._feed = self._start_reading(adapter, stride)
-        total = min(filter(None, [total, max_frames]), default=None)
-        steps: list[Callable[[], None]] = [partial(self._loop, adapter, feed, total, max_frames)]
-        steps += [lambda: self._save(adapter) if adapter.frames else None, feed.close]
-        steps += [sink.close for sink in (self._records, self.video) if sink is not None]
-        # Each step is tried whatever went wrong before it, and the first failure is the one that sets the status.
-        failure: Exception | None = None
-        for step in steps:
-            try:
-                step()
-            except Exception as error:
-                if failure is not None and isinstance(error, EdgeTTAError) and str(error) != str(failure):
-                    log.error("%s", error)
-                failure = failure or error
-        if failure is not None:
-            raise failure
-
-    def finish(self, adapter: Adapter, report_path: str | None) -> None:
-        from .. import reports
-
-        report = {**adapter.report(), "source": self.name, "live": self.live, "stopped": self.stopping, **self.counts()}
-        if report_path:
-            reports.write(report_path, report)
-        log.info("%s", ("stopped\n" if self.stopping else "") + reports.table(report))
-        if self._state and adapter.frames:
-            log.info("state saved to %s", self._state)
+        return Progress("frame", total, status)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import logging
 import os
+import select
 import sys
 import threading
 import time
@@ -18,18 +20,28 @@ log = logging.getLogger("edge_tta")
 
 _TERMINAL_SECONDS = 0.2
 _LOG_SECONDS = 30.0
+_STALL_SECONDS = 0.5
 
 
 class _Console(logging.Handler):
     status = ""
+    _is_stalled = False
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
         self.show(self.status, f"{prefix}{redact(record.getMessage())}\n")
 
+    def _can_write(self) -> bool:
+        """A reader that has stalled is waited for once; after that, lines are left out until it reads again."""
+        with contextlib.suppress(io.UnsupportedOperation):  # it is no file, so it cannot stall
+            self._is_stalled = not select.select([], [sys.stderr], [], 0 if self._is_stalled else _STALL_SECONDS)[1]
+        return not self._is_stalled
+
     def show(self, status: str, above: str = "") -> None:
         # A log that cannot be written must not stop the predictions.
         with _lock, contextlib.suppress(OSError, ValueError):
+            if not self._can_write():
+                return
             erase = "\r\x1b[K" if self.status else ""
             self.status = status
             sys.stderr.write(erase + _printable(above) + _printable(status))

@@ -16,7 +16,8 @@ from edge_tta.cli import main
 from media import pictures, write_video
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "docs" / f"{name}.md" for name in ("cli", "media", "formats", "deployment", "api", "memory")]
+NAMES = ("cli", "media", "formats", "deployment", "api", "memory", "cameras", "pipeline")
+PAGES = [ROOT / "docs" / f"{name}.md" for name in NAMES]
 
 
 def blocks(page, language):

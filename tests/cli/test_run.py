@@ -1,3 +1,4 @@
+import fcntl
 import json
 import os
 import signal
@@ -12,6 +13,7 @@ from click.testing import CliRunner
 from PIL import Image
 
 import edge_tta
+import serving
 from edge_tta.cli import main
 from media import picture, pictures, read, video_bytes, write_video, write_wave
 
@@ -47,6 +49,7 @@ def test_the_command_answers_as_the_api_does(tiny_bundle, clip, tmp_path):
             "class_id": result.class_id,
             "label": result.label,
             "confidence": pytest.approx(result.confidence, abs=1e-5),
+            "adapted": result.adapted,
         }
         for number, result in enumerate(results)
     ]
@@ -105,8 +108,9 @@ def test_the_ceiling_that_a_refusal_names_works(tiny_bundle, tmp_path):
 
 
 def test_a_full_disk_and_a_closed_pipe_end_in_a_clear_message(tiny_bundle, clip, tmp_path):
-    done = run(tiny_bundle, clip, "--output", "/dev/full")
+    done = run(tiny_bundle, clip, "--output", "/dev/full", "--report", tmp_path / "run.json")
     assert done.returncode == 1 and "No space left" in done.stderr
+    assert "No space left" in json.loads((tmp_path / "run.json").read_text())["error"]
     reading, writing = os.pipe()
     os.close(reading)
     done = run(tiny_bundle, clip, "--state", tmp_path / "camera.state", stdout=writing)
@@ -138,6 +142,9 @@ def test_a_disk_that_fills_in_mid_line_leaves_whole_lines(tiny_bundle, clip, tmp
         ("nets:tiny_net clip.mp4 --size 32 --mean 0.5,0.5,0.5 --std 1 --device cuda:77", "cuda"),
         ("{bundle} clip.mp4 --input sound=a.wav", "no input 'sound'"),
         ("{bundle} clip.mp4 --masks masks", "segmentation"),
+        ("{bundle} clip.mp4 --threshold 0.5", "means nothing"),
+        ("{bundle} clip.mp4 --crop 10,10,5,5", "not its width"),
+        ("{bundle} clip.mp4 --task regress", "Export it again"),
         ("{bundle} clip.mp4 --report run.pdf", ".html or .json"),
         ("{bundle} clip.mp4 --save-video out.gif", ".mp4"),
         ("{bundle} clip.mp4 --metrics port", "9464"),
@@ -193,8 +200,7 @@ def test_the_saved_video_is_the_source_with_a_caption(tiny_bundle, tmp_path, nam
 
 def invoke(*arguments):
     """In this process, which has PyTorch loaded already."""
-    result = CliRunner().invoke(main, ["run", "--method", "frozen", "--threads", "1", *map(str, arguments)])
-    assert result.exit_code == 0, result.output
+    serving.invoke("--method", "frozen", *arguments)
 
 
 def brightest_channel():
@@ -216,6 +222,61 @@ def test_a_named_segmentation_model_writes_its_masks(tmp_path, monkeypatch):
     (record,) = records((tmp_path / "out.jsonl").read_text())
     assert (np.asarray(Image.open(record["mask"])) == scene.argmax(axis=2)).all()
     assert record["coverage"]["blue"] == pytest.approx((scene.argmax(axis=2) == 2).mean(), abs=1e-5)
+
+
+def test_a_dense_map_is_saved_and_named_in_its_record(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "my_models", sys.modules[__name__])
+    Image.fromarray(picture(40, 24)).save(tmp_path / "scene.png")
+    described = ["--size", "24x40", "--mean", "0,0,0", "--std", "1,1,1", "--task", "regress"]
+    outputs = ["--masks", tmp_path / "maps", "-o", tmp_path / "out.jsonl", "--save-video", tmp_path / "drawn.mp4"]
+    invoke("my_models:brightest_channel", tmp_path / "scene.png", *described, *outputs, "--metrics", 0)
+    (record,) = records((tmp_path / "out.jsonl").read_text())
+    assert np.load(record["output"]) == pytest.approx(picture(40, 24).transpose(2, 0, 1) / 255, abs=1e-4)
+
+
+def test_top_k_classes_and_compare_reach_the_records(tiny_bundle, clip, tmp_path):
+    options = ["--top-k", 2, "--classes", "1,2", "--classes", 3, "--compare", "-o", tmp_path / "out.jsonl"]
+    serving.invoke(tiny_bundle, clip, *LEARNING, *options)
+    with edge_tta.load(tiny_bundle, "frozen") as adapter:
+        logits = adapter(read(clip, adapter.info.inputs[0])[-1].fitted).logits
+    last = serving.lines(tmp_path / "out.jsonl")[-1]
+    assert [entry["class_id"] for entry in last["frozen"]["top"]] == list(1 + np.argsort(-logits[1:4])[:2])
+    assert last["adapted"] and last["confidence"] != last["frozen"]["confidence"]
+
+
+def live_run(bundle, place, folder, **options):
+    arguments = [bundle, place, *LEARNING, "--state", folder / "camera.state", "--report", folder / "run.json"]
+    return subprocess.Popen([*COMMAND, *arguments, "--state-interval", "0"], **options)
+
+
+def test_a_live_run_goes_on_saving_while_nothing_reads_its_output_or_its_log(tiny_bundle, tmp_path):
+    reading, writing = os.pipe()
+    fcntl.fcntl(writing, fcntl.F_SETPIPE_SZ, 4096)
+    os.write(writing, bytes(4096))
+    with serving.camera() as place, live_run(tiny_bundle, place, tmp_path, stdout=writing, stderr=writing) as process:
+        try:
+            first = serving.until(
+                lambda: (tmp_path / "camera.state").exists() and (tmp_path / "camera.state").read_bytes()
+            )
+            serving.until(lambda: (tmp_path / "camera.state").read_bytes() != first)
+        finally:
+            process.terminate()
+    os.close(reading), os.close(writing)
+    report = json.loads((tmp_path / "run.json").read_text())
+    assert process.returncode == 0 and report["dropped_records"] == report["frames"] > 0
+
+
+def test_a_bundle_that_is_overwritten_ends_in_a_state_a_report_and_a_message(tiny_bundle, tmp_path):
+    (tmp_path / "model.etta").write_bytes(tiny_bundle.read_bytes())
+    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with serving.camera() as place, live_run(tmp_path / "model.etta", place, tmp_path, **streams) as process:
+        process.stdout.readline()
+        (tmp_path / "model.etta").write_bytes(b"shorter")
+        log = process.communicate(timeout=60)[1]
+    assert process.returncode == 1 and "model.etta" in log.splitlines()[-1] and "hunter2" not in log
+    assert "model.etta" in json.loads((tmp_path / "run.json").read_text())["error"]
+    with edge_tta.load(tiny_bundle, "tent") as adapter:
+        adapter.load_state(tmp_path / "camera.state")
 
 
 def test_an_input_that_drops_out_does_not_stop_the_run(tmp_path):

@@ -1,1 +1,5 @@
-"""Where results go: JSON lines, mask images, an annotated video and Prometheus metrics."""
+"""Where answers go: JSON lines, masks, an annotated video, Prometheus metrics and MQTT."""
+
+from .base import Answer, Sink
+
+__all__ = ["Answer", "Sink"]

@@ -1,47 +1,43 @@
-"""Segmentation masks as PNG files whose pixel values are class numbers."""
+"""Answers that are pictures, one file for each frame: masks as PNG, and dense maps such as depth as `.npy`."""
 
 from __future__ import annotations
 
-import colorsys
-from collections.abc import Sequence
+import os
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from edge_tta_runtime.errors import InputError
-from edge_tta_runtime.info import Array
 from edge_tta_runtime.sizes import MIB
 
-from .records import write_error
-
-MASK_BYTES = 2 * MIB
-
-
-def palette(classes: int) -> Array:
-    """A colour for each class; neighbours are far apart in hue."""
-    colours = [colorsys.hsv_to_rgb(index * 0.618034 % 1, 0.85, 1 - index % 3 / 5) for index in range(classes)]
-    return (255 * np.array(colours)).astype(np.uint8)
+from .base import Answer, Sink, write_error
+from .drawing import PALETTE
 
 
-class Masks:
-    def __init__(self, folder: str, classes: int, inputs: Sequence[str]) -> None:
-        self._folder, self._palette = Path(folder), palette(min(classes, 256)).tobytes()
-        if self._folder.exists() and not self._folder.is_dir():
-            raise InputError(f"--masks takes a folder, and {folder} is a file")
-        parents = {Path(path).parent for path in inputs if path.lower().endswith(".png")}
-        if self._folder.resolve() in {parent.resolve() for parent in parents}:
-            raise InputError(f"--masks {folder} holds input images, which could be overwritten. Choose another folder")
+class Masks(Sink):
+    """Names each file in the record, so it goes before the sinks that write records."""
 
-    def write(self, name: str, mask: Array) -> str:
-        image, path = Image.fromarray(mask), self._folder / f"{name}.png"
-        if mask.dtype == np.uint8:
-            image.putpalette(self._palette)
+    planned_bytes = 2 * MIB
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self._folder = Path(folder)
+
+    def write(self, answer: Answer) -> None:
+        mask, record = answer.result.mask, answer.record
+        stamp = f"{record['received']:.3f}-" if answer.stream.live else ""  # numbers start again after a restart
+        path = self._folder / f"{stamp}{answer.frame.number:06}{'.npy' if mask is None else '.png'}"
         partial = self._folder / ".mask.partial"
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
-            image.save(partial, "PNG", compress_level=1)
+            with open(partial, "wb") as file:
+                if mask is None:
+                    np.save(file, answer.result.output)
+                else:
+                    image = Image.fromarray(mask)
+                    if mask.dtype == np.uint8:
+                        image.putpalette(PALETTE.tobytes())
+                    image.save(file, "PNG", compress_level=1)
             partial.replace(path)
         except OSError as error:
             raise write_error(str(path), error) from error
-        return str(path)
+        record["output" if mask is None else "mask"] = str(path)

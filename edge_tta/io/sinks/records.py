@@ -1,98 +1,176 @@
-"""One JSON line for each frame. However the process ends, the file holds whole lines only."""
+"""One JSON line for each frame. However the process ends, a file holds whole lines only."""
 
 from __future__ import annotations
 
+import collections
 import contextlib
-import errno
 import json
+import logging
 import os
-import select
 import stat
 import sys
-import time
-from collections.abc import Callable
-from typing import Any
+import threading
+from typing import TYPE_CHECKING
 
-from edge_tta_runtime.errors import EdgeTTAError
+from edge_tta_runtime.sizes import MIB
 
-from ...tasks import Result, Task
-from ..sources import Frame
+from .base import Answer, Sink, write_error
 
-_LONGEST_LINE_BYTES = 1 << 20
+if TYPE_CHECKING:
+    from ..stream import Stream
 
-
-def write_error(name: str, error: OSError) -> EdgeTTAError:
-    if error.errno == errno.EPIPE:
-        return EdgeTTAError(f"cannot write {name}: the pipe was closed by the program that was reading it")
-    mend = ". Free some space, or choose another path" if error.errno in (errno.ENOSPC, errno.EDQUOT) else ""
-    return EdgeTTAError(f"cannot write {name}: {error.strerror}{mend}")
+BACKLOG_BYTES = MIB // 2
+_LONGEST_LINE_BYTES = MIB
+_LAST_WAIT_SECONDS = 1.0
 
 
-def describe(frame: Frame, result: Result, task: Task, live: bool) -> dict[str, Any]:
-    info = task.info
-    record = {
-        "frame": frame.number,
-        "time": None if frame.time is None else round(frame.time, 6),
-        **task.record(result),
-        "adapted": result.adapted,
-    }
-    if frame.file is not None:
-        record["file"] = frame.file
-    if live:
-        latency = time.monotonic() - frame.arrived
-        record |= {"received": round(time.time() - latency, 3), "latency_ms": round(1000 * latency, 2)}
-    if len(frame.pixels) < len(info.inputs) and isinstance(frame.pixels, dict):
-        record["missing"] = [spec.name for spec in info.inputs if spec.name not in frame.pixels]
-    return record
+class _File:
+    def __init__(self, path: str, append: bool) -> None:
+        if path == "-":
+            self._descriptor = os.dup(sys.stdout.fileno())
+            return
+        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | (os.O_APPEND if append else os.O_TRUNC), 0o666)
+        if size := os.fstat(self._descriptor).st_size:
+            self._mend_last_line(path, size)
 
-
-class Records:
-    """Writes to `path`, or with `-` to standard output. The file is not touched until there is a line for it."""
-
-    def __init__(self, path: str, append: bool, stopping: Callable[[], bool]) -> None:
-        self._path, self._append, self._stopping = path, append, stopping
-        self._name = "standard output" if path == "-" else path
-        self._descriptor: int | None = None
-
-    def _open(self) -> int:
-        if self._path == "-":
-            descriptor = os.dup(sys.stdout.fileno())
-        else:
-            descriptor = os.open(
-                self._path, os.O_WRONLY | os.O_CREAT | (os.O_APPEND if self._append else os.O_TRUNC), 0o666
-            )
-        status = os.fstat(descriptor)
-        self._is_file = stat.S_ISREG(status.st_mode)
-        if self._is_file and status.st_size and self._path != "-":
-            self._mend_last_line(descriptor, status.st_size)
-        return descriptor
-
-    def _mend_last_line(self, descriptor: int, size: int) -> None:
+    def _mend_last_line(self, path: str, size: int) -> None:
         """A power cut can leave half a record, or zeros, at the end. Anything else there is not ours to remove."""
-        with open(self._path, "rb") as file:
+        with open(path, "rb") as file:
             file.seek(max(0, size - _LONGEST_LINE_BYTES))
             tail = file.read().rpartition(b"\n")[2]
         if b'{"frame"'.startswith(tail.rstrip(b"\0")[:8]):
-            os.ftruncate(descriptor, size - len(tail))
+            os.ftruncate(self._descriptor, size - len(tail))
         else:
-            os.write(descriptor, b"\n")
+            os.write(self._descriptor, b"\n")
 
-    def write(self, record: dict[str, Any]) -> None:
-        line, written = (json.dumps(record) + "\n").encode(), 0
+    def write(self, line: bytes) -> None:
+        written = 0
         try:
-            if self._descriptor is None:
-                self._descriptor = self._open()
-            while not self._is_file and not select.select([], [self._descriptor], [], 0.1)[1]:
-                if self._stopping():  # a reader that has stalled must not make the run impossible to stop
-                    return
             while written < len(line):
                 written += os.write(self._descriptor, line[written:])
+        except OSError:
+            with contextlib.suppress(OSError):
+                os.ftruncate(self._descriptor, os.fstat(self._descriptor).st_size - written)
+            raise
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+
+class _Pipe:
+    """Written by a thread of its own, since its reader may stall. A recording then waits; a live stream does not."""
+
+    def __init__(self, path: str, name: str) -> None:
+        self._path, self._name = path, name
+        self._lines: collections.deque[tuple[Stream, bytes]] = collections.deque()
+        self._bytes = 0
+        self._writing: Stream | None = None
+        self._dropped: collections.Counter[Stream] = collections.Counter()  # in this stall
+        self._failure: OSError | None = None
+        self._closed = False
+        self._changed = threading.Condition()
+        threading.Thread(target=self._work, name="edge-tta-records", daemon=True).start()
+
+    def _next(self) -> bytes:
+        with self._changed:
+            self._writing = None
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: self._lines or self._closed)
+            if not self._lines:
+                return b""
+            self._writing, line = self._lines.popleft()
+            self._bytes -= len(line)
+            return line
+
+    def _work(self) -> None:
+        try:
+            with contextlib.closing(_File(self._path, True)) as file:
+                while line := self._next():
+                    file.write(line)
         except OSError as error:
-            if written and self._descriptor is not None:
-                with contextlib.suppress(OSError):
-                    os.ftruncate(self._descriptor, os.fstat(self._descriptor).st_size - written)
+            with self._changed:
+                self._failure = error
+                self._changed.notify_all()
+
+    def _wait(self, stream: Stream, live: bool) -> bool:
+        """For the writer to get on. False if it has not, and should not be waited for again."""
+        if self._failure is not None:
+            raise self._failure
+        return self._changed.wait(_LAST_WAIT_SECONDS) or not (live or stream.stopping.is_set())
+
+    def _drop(self, stream: Stream) -> None:
+        if not self._dropped[stream]:
+            stream.camera.event("output_stalled", f"{self._name} is not being read; dropping records", logging.WARNING)
+        self._dropped[stream] += 1
+        stream.dropped_records += 1
+
+    def put(self, stream: Stream, line: bytes, live: bool) -> None:
+        with self._changed:
+            if self._failure is not None:
+                raise self._failure
+            while self._bytes > BACKLOG_BYTES:
+                if live or not self._wait(stream, live):
+                    oldest, dropped = self._lines.popleft()
+                    self._bytes -= len(dropped)
+                    self._drop(oldest)
+            if not self._lines and (count := self._dropped.pop(stream, 0)):
+                stream.camera.event("output_resumed", f"{self._name} is being read again; {count} records were dropped")
+            self._lines.append((stream, line))
+            self._bytes += len(line)
+            self._changed.notify_all()
+
+    def close(self, live: bool) -> None:
+        with self._changed:
+            try:
+                while (stream := self._writing or (self._lines and self._lines[0][0])) and self._wait(stream, live):
+                    pass
+                for stream in filter(None, [self._writing, *(stream for stream, _ in self._lines)]):
+                    self._drop(stream)
+            finally:
+                self._lines.clear()
+                self._closed = True
+                self._changed.notify_all()
+
+
+class Records(Sink):
+    """Writes to `path`, or with `-` to standard output. The file is not touched until there is a line for it.
+
+    If any of its cameras is live it appends, since those records can never be made again.
+    """
+
+    planned_bytes = 2 * BACKLOG_BYTES
+
+    def __init__(self, path: str | os.PathLike[str] = "-") -> None:
+        self._path = os.fspath(path)
+        self._name = "standard output" if self._path == "-" else self._path
+        self._live = False
+        self._output: _File | _Pipe | None = None
+
+    def open(self, stream: Stream) -> None:
+        self._live |= stream.live
+
+    def _is_pipe(self) -> bool:
+        if self._path != "-" and not os.path.exists(self._path):
+            return False
+        return not stat.S_ISREG(os.stat(sys.stdout.fileno() if self._path == "-" else self._path).st_mode)
+
+    def write(self, answer: Answer) -> None:
+        line = (json.dumps(answer.record) + "\n").encode()
+        try:
+            if self._output is None:
+                self._output = _Pipe(self._path, self._name) if self._is_pipe() else _File(self._path, self._live)
+            if isinstance(self._output, _Pipe):
+                self._output.put(answer.stream, line, self._live)
+            else:
+                self._output.write(line)
+        except OSError as error:
             raise write_error(self._name, error) from error
 
     def close(self) -> None:
-        if self._descriptor is not None:
-            os.close(self._descriptor)
+        try:
+            if isinstance(self._output, _Pipe):
+                self._output.close(self._live)
+            elif self._output is not None:
+                self._output.close()
+        except OSError as error:
+            raise write_error(self._name, error) from error
