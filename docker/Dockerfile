@@ -17,7 +17,7 @@ CMD ["--help"]
 FROM base AS build
 RUN apt-get update && apt-get install -y --no-install-recommends g++ python3-dev python3-venv
 COPY . /source
-RUN python3 -m venv /opt/edge-tta && pip install --no-cache-dir /source
+RUN python3 -m venv /opt/edge-tta && pip install --no-cache-dir "/source[mqtt,serve]"
 
 FROM build AS build-export
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu

@@ -6,7 +6,6 @@ import contextlib
 import logging
 import os
 import threading
-import time
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -17,7 +16,7 @@ from edge_tta_runtime.graph.engine import GraphModel
 
 from ..memory import system
 from ..memory.ceiling import Ceiling
-from ..memory.governor import CHECK_SECONDS, Governor, same_work
+from ..memory.governor import Governor, same_work
 from ..memory.ledger import Ledger
 from ..methods import Method
 from ..tasks import Task
@@ -53,7 +52,6 @@ class Runtime:
         self.observer = Observer()
         self.closed = False
         self.backstop: Backstop | None = None
-        self._backstop_due = 0.0
         self._lock = threading.RLock()
         self._process = os.getpid()
         self._engine: Engine | None = None
@@ -110,8 +108,7 @@ class Runtime:
                 self.backstop.lift()
 
     def move_backstop(self, at_once: bool = False) -> None:
-        if self.backstop is not None and (at_once or time.monotonic() >= self._backstop_due):
-            self._backstop_due = time.monotonic() + CHECK_SECONDS
+        if self.backstop is not None and (at_once or self.backstop.is_due):
             stored_bytes = sum(array.nbytes for array in self.governor.model.arrays.values())  # type: ignore[attr-defined]
             self.backstop.follow(
                 self.ceiling.explicit_bytes or 0, min(stored_bytes, self.governor.plan.parts["weights"])

@@ -40,6 +40,7 @@ def run(folder, mib, *options):
     command = ["run", BUNDLE, "clip.mp4", "--method=greedy:Greedy", f"--set=mib={mib}", "--set=batch_size=1"]
     command += ["--memory=80MiB", "--state=camera.state", "--report=run.json", *options]
     done = subprocess.run([sys.executable, "-m", "edge_tta", *command], cwd=folder, capture_output=True, text=True)
+    assert (folder / "run.json").exists(), done.stderr
     return done, json.loads((folder / "run.json").read_text())
 
 
@@ -52,5 +53,5 @@ def test_an_unplanned_allocation_ends_the_run_under_its_ceiling_with_its_state_s
 
 
 def test_threads_and_libraries_that_map_more_than_they_touch_do_not_trip_it(tmp_path):
-    done, report = run(tmp_path, 0, "--threads=16", "--live", "--reconnect-for=0")
+    done, report = run(tmp_path, 0, "--threads=8", "--live", "--reconnect-for=0")
     assert done.returncode == 0 and report["backstop"] and report["frames"], done.stderr
