@@ -20,7 +20,7 @@ from edge_tta_runtime.pytorch.network import named_outputs
 
 from ..models.inputs import examples, normalised
 from ..models.quiet import quiet
-from .lowering.walk import TRACED
+from .lowering.walk import FROM_MODULE, FROM_PROGRAM
 
 _OPSET = 21  # the first with a per-channel GroupNormalization
 
@@ -100,5 +100,5 @@ def trace(
     for value, name in zip([*graph.inputs, *graph.outputs], [*(spec.name for spec in inputs), *names], strict=True):
         value.name = name
     proto = program.model_proto
-    proto.doc_string = "" if isinstance(module.model, torch.fx.GraphModule) else TRACED
+    proto.doc_string = FROM_PROGRAM if isinstance(module.model, torch.fx.GraphModule) else FROM_MODULE
     return proto

@@ -65,9 +65,9 @@ def attention(x, qkv):
     return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
 
 
-def unpooled(x):
-    pooled, indices = F.max_pool2d(x.relu(), 2, return_indices=True)  # with ties, at zero
-    return F.max_unpool2d(pooled.cos(), indices, 2, output_size=x.shape[2:])
+def unpooled(x, *window, **options):
+    pooled, indices = F.max_pool2d(x.relu(), *window, return_indices=True, **options)  # with ties, at zero
+    return F.max_unpool2d(pooled.cos() + pooled.flip(3), indices, *window, output_size=x.shape[2:])
 
 
 def conv(*arguments, **options):
@@ -107,7 +107,8 @@ CASES = {
     "average_pool": nn.AvgPool2d(3, 2, 1),
     "average_pool_inside": nn.AvgPool2d(3, 1, 1, count_include_pad=False),
     "max_pool_wide": nn.Sequential(nn.Upsample(scale_factor=2, mode="bilinear"), nn.MaxPool2d((17, 19), 2, 3)),
-    "max_unpool": unpooled,
+    "max_unpool": lambda x: unpooled(x, 2, ceil_mode=True),
+    "max_unpool_overlapping": lambda x: unpooled(x, 3, 2, 1),
     "adaptive_average_pool": nn.AdaptiveAvgPool2d((6, 7)),
     "adaptive_average_pool_up": nn.AdaptiveAvgPool2d((22, 14)),
     "adaptive_max_pool": nn.AdaptiveMaxPool2d((3, 5)),

@@ -49,14 +49,14 @@ def test_channels_last_in_and_out_with_bytes_as_input():
     np.testing.assert_allclose(ours, graphs.run(model, batch["x"])[0].transpose(0, 3, 1, 2), atol=1e-5)
 
 
-def test_float16_with_weights_in_constant_nodes():
+def test_float16_with_weights_in_constant_nodes_that_are_out_of_order():
     model = parsed(
         "(float16[1, 3, 8, 8] x) => (float16[1, 4, 6, 6] y) { a = Conv(x, w, b) c = Relu(a) y = Conv(c, u) }"
     )
     while model.graph.initializer:
         tensor = model.graph.initializer.pop()
         value = numpy_helper.from_array(numpy_helper.to_array(tensor).astype(np.float16))
-        model.graph.node.insert(0, helper.make_node("Constant", [], [tensor.name], value=value))
+        model.graph.node.append(helper.make_node("Constant", [], [tensor.name], value=value))
     lowered, _, image, ours = opened(model)
     np.testing.assert_allclose(ours, graphs.run(model, image.astype(np.float16))[0], atol=2e-2)
     assert kinds(lowered) == ["conv", "batch_norm", "conv"]
@@ -88,7 +88,7 @@ GROUP_NORM = """a = Conv(x, w) r = Reshape(a, groups) n = InstanceNormalization(
 OLD = """a = Conv(x, w) c = Clip<min=0.0, max=1.0>(a) d = Pad<pads=[0, 0, 1, 1, 0, 0, 0, 2]>(c)
     e = Upsample<scales=[1.0, 1.0, 2.0, 2.0]>(d) f = Slice<starts=[1], ends=[9], axes=[2]>(e) z = Softmax<axis=2>(f)"""
 SAME = "a = Conv(x, w) c = SpaceToDepth<blocksize=2>(a) d = DepthToSpace<blocksize=2>(c) z = ConvTranspose<{}>(d, t)"
-UNPOOL = """a = Conv(x, w) c, i = MaxPool<kernel_shape=[2, 2], strides=[2, 2]>(a) d = Conv(c, u)
+UNPOOL = """a = Conv(x, w) c, i = MaxPool<kernel_shape=[3, 3], strides=[2, 2], pads=[1, 1, 1, 1]>(a) d = Conv(c, u)
     z = MaxUnpool<kernel_shape=[2, 2], strides=[2, 2]>(d, i)"""
 FOLDED = ["conv", "batch_norm"]
 

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import edge_tta
+import graphs
 import nets
 import subjects
 from edge_tta import InputError
@@ -143,7 +144,7 @@ class Overwrites(nn.Sequential):
     ("module", "message"),
     [
         (nn.Sequential(nn.Flatten(), nn.Linear(5, 2)), "fails on a batch of image 16x16x3"),
-        (nn.Flatten(2), "must return logits"),
+        (nn.Flatten(0, 2), "no row for each frame"),
         (nn.BatchNorm2d(3, track_running_stats=False), "running statistics"),
         (nn.Conv2d(3, 2, 1), "no norm layer"),
         (Overwrites(nn.BatchNorm2d(3)), "overwrites a tensor"),
@@ -223,3 +224,17 @@ def test_frozen_batch_norms_are_batch_norms():
     found = engine.predict(BATCH, engine.source_values, engine.source_statistics)["logits"]
     assert distance(found, module(subjects.tensors(BATCH)[0].float())) < 1e-5
     assert tuple(module)[1:] == frozen
+
+
+def test_a_plan_without_gradients_serves_its_values_and_saves_nothing():
+    model = TorchModel(subjects.source("convolutional"), (IMAGE,))
+    plan = Plan("statistics", 8, model.info.affine)
+    engine = model.open(plan, 1)
+    one, other = (engine.forward(BATCH, k * engine.source_values, engine.source_statistics) for k in (1, 2))
+    assert distance(one.outputs["logits"], other.outputs["logits"]) > 0.1
+    assert other.handle is None and model.cost(plan, 1)["saved"] == 0
+
+
+def test_the_owner_of_an_onnx_file_is_sent_to_export(tmp_path):
+    with pytest.raises(InputError, match="edge-tta export"):
+        edge_tta.wrap(graphs.saved(graphs.folded(), tmp_path / "m.onnx"), **graphs.PIXELS)

@@ -106,6 +106,7 @@ def sliced(view: View, axis: int, start: int, count: int, step: int = 1) -> View
 class Builder:
     opsets: Sequence[onnx.OperatorSetIdProto]
     int8: bool
+    follows_autograd: bool = False  # where that differs from the true gradient, as a traced model must
     buffers: dict[str, Buffer] = field(default_factory=dict)
     ops: list[Op] = field(default_factory=list)
     arrays: dict[str, Array] = field(default_factory=dict)

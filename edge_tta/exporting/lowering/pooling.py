@@ -18,10 +18,12 @@ from edge_tta_runtime.info import Array
 
 from . import fallback
 from .arithmetic import apply, multiply, subtract
-from .builder import Builder, Node, Rule, Tensor, Unsupported, Value, sliced
+from .builder import Builder, Node, Rule, Tensor, Unsupported, Value, broadcast, sliced
 from .layers import slide
 from .reductions import MAX_TAPS, maximum
+from .shapes import concatenate, padded
 
+_MAX_INDEXED_TAPS = 49  # each is weighted by a power of four, within float32's range
 # These keep each element in its place in row-major order.
 _IN_ORDER = ("Add", "Sub", "Mul", "Cast", "Concat", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 
@@ -51,8 +53,16 @@ def _positions(view: View) -> Array:
 def _indices(graph: Builder, x: Tensor, pooled: tuple[int, ...], window: dict[str, Any]) -> Value:
     count = math.prod(window["kernel"])
     candidates = _positions(_taps(View.of("", x.shape), pooled, window)).reshape(count, *pooled)
+    candidates = candidates - window["padding"][0] * x.shape[3] - window["padding"][1]  # a tap outside never wins
     if count == 1:
         return candidates[0]
+    widths = [(0, 0), (0, 0)]
+    for axis, (extent, before) in enumerate(zip(x.shape[2:], window["padding"], strict=True)):
+        reach = (pooled[2 + axis] - 1) * window["stride"][axis] + (window["kernel"][axis] - 1) * window["dilation"][
+            axis
+        ]
+        widths.append((before, max(reach + 1 - before - extent, 0)))
+    x = padded(graph, x, widths, -math.inf) if np.any(widths) else x
     taps = graph.dense(Tensor(_taps(x.view, pooled, window)), [0, 1, 2, 4, 5, 3])
     taps = graph.reshape(taps, [count, *pooled])
 
@@ -80,27 +90,47 @@ def _max_pool(graph: Builder, node: Node) -> Value:
     result = _pooled(graph, x, out, attrs)
     if not any(node.proto.output[1:]):
         return result
-    for axis in range(2):
-        span, stride = (attrs["kernel"][axis] - 1) * attrs["dilation"][axis] + 1, attrs["stride"][axis]
-        if attrs["padding"][axis] or span > stride or (attrs["to"][axis] - 1) * stride + span > attrs["from"][axis]:
-            raise Unsupported
-    if len(kernel) != 2 or node.attrs.get("storage_order"):
+    if len(kernel) != 2 or math.prod(kernel) > _MAX_INDEXED_TAPS or node.attrs.get("storage_order"):
         raise Unsupported
     return [result, _indices(graph, x, out.shape, attrs)]
 
 
+def _target(positions: Array) -> View:
+    """The view that visits these positions, each once."""
+    strides = [int(np.diff(positions, axis=axis).flat[0]) if n > 1 else 0 for axis, n in enumerate(positions.shape)]
+    view = View("", int(positions.flat[0]), positions.shape, tuple(strides))
+    if not np.array_equal(_positions(view), positions) or np.bincount(positions.ravel()).max() > 1:
+        raise ValueError("its indices are not those of one max pool")
+    return view
+
+
 def _scatter(graph: Builder, indices: Indices, values: Value, size: int) -> Tensor:
-    """Zeros, with each value at its index. Each tap's candidates must form a view of their own."""
-    _, *pooled = indices.mask.shape
-    values, terms = graph.reshape(graph.tensor(values), pooled), []
-    for tap, candidates in enumerate(each.reshape(pooled) for each in indices.candidates):
-        strides = tuple(int(np.diff(candidates, axis=axis).flat[0]) if n > 1 else 0 for axis, n in enumerate(pooled))
-        target = View("", int(candidates.flat[0]), tuple(pooled), strides)
-        if not np.array_equal(_positions(target), candidates) or not 0 <= candidates.min() <= candidates.max() < size:
-            raise ValueError("its indices are not those of one max pool")
-        mask = graph.reshape(Tensor(sliced(indices.mask.view, 0, tap, 1)), pooled)
-        terms.append(Term(target, values.view, mask.view, values.factor))
-    return graph.sum(View.of("", [size]), terms)
+    """Zeros, with each value at its index."""
+    count, *pooled = indices.mask.shape
+    positions = np.reshape(indices.candidates, indices.mask.shape)
+    margin = max(0, -int(positions.min()))  # for the taps that lie outside
+    out = View.of("", [margin + max(size, int(positions.max()) + 1)])
+    targets = [_target(each[None] + margin) for each in positions]
+    values = graph.reshape(graph.tensor(values), [1, *pooled])
+
+    def terms(mask: Tensor, source: Tensor) -> list[Term]:
+        return [
+            Term(target, sliced(mask.view, 0, tap, 1), source.view, mask.factor * source.factor)
+            for tap, target in enumerate(targets)
+        ]
+
+    mask, extra = indices.mask, []
+    if np.bincount(positions.ravel() + margin).max() > 1:
+        # Of overlapping windows that chose one place, the last writes it, and that is the one with the earliest tap.
+        weights = 0.25 ** np.arange(count, dtype=np.float32).reshape(-1, 1, 1, 1, 1)
+        ones = Tensor(broadcast(graph.tensor(np.float32(1)).view, values.shape))
+        claims = graph.sum(out, terms(multiply(graph, mask, weights), ones))
+        seen = concatenate(graph, [Tensor(target._replace(name=claims.view.name)) for target in targets], 0)
+        mask = multiply(graph, mask, apply(graph, subtract(graph, 2 * weights, seen), "step"))
+        if graph.follows_autograd:  # which gives the gradient to the windows that were overwritten too
+            nothing = subtract(graph, values, apply(graph, values, "detach"))
+            extra = terms(subtract(graph, indices.mask, mask), nothing)
+    return Tensor(sliced(graph.sum(out, [*terms(mask, values), *extra]).view, 0, margin, size))
 
 
 def use_indices(graph: Builder, node: Node) -> Value:

@@ -114,14 +114,18 @@ def _pad(graph: Builder, node: Node) -> Tensor:
         before, after = pads[index], pads[index + len(axes)]
         x = Tensor(sliced(x.view, axis, max(-before, 0), x.shape[axis] + min(before, 0) + min(after, 0)), x.factor)
         widths[axis] = max(before, 0), max(after, 0)
+    return padded(graph, x, widths, np.ravel(node.setting(2, "value", 0))[0])
+
+
+def padded(graph: Builder, x: Tensor, widths: Sequence[tuple[int, int]], value: float) -> Tensor:
     out = inner = laid_out(
         [extent + sum(width) for extent, width in zip(x.shape, widths, strict=True)], memory_order(x.view)
     )
     for axis, (before, _) in enumerate(widths):
         inner = sliced(inner, axis, before, x.shape[axis])
-    padded, value = graph.sum(out, [Term(inner, x.view, None, x.factor)]), np.ravel(node.setting(2, "value", 0))[0]
     core = np.zeros([extent if sum(width) else 1 for extent, width in zip(x.shape, widths, strict=True)], np.float32)
-    return add(graph, padded, np.pad(core, widths, constant_values=max(value, -1e30)))
+    border = np.pad(core, widths, constant_values=max(value, -1e30))
+    return add(graph, graph.sum(out, [Term(inner, x.view, None, x.factor)]), border)
 
 
 def _expand(graph: Builder, node: Node) -> Tensor:

@@ -21,12 +21,12 @@ from . import arithmetic, conditions, fallback, layers, pooling, reductions, sha
 from .builder import Builder, Node, Tensor, Unsupported, Value, laid_out
 
 _RULES = {**arithmetic.RULES, **conditions.RULES, **layers.RULES, **pooling.RULES, **reductions.RULES, **shapes.RULES}
-TRACED = "traced from a module by edge-tta"  # as a model's doc string
+FROM_MODULE, FROM_PROGRAM = "traced from a module", "traced from a .pt2 file"  # as a model's doc string
 
 
 def way_round(model: onnx.ModelProto) -> str:
     """What to do about a model that cannot be exported. The owner of a file may not have the module."""
-    if model.doc_string == TRACED:
+    if model.doc_string == FROM_MODULE:
         return "`edge_tta.wrap` adapts any PyTorch module whole, without export"
     return "Save the model again without that step, or give the PyTorch module that it was saved from"
 
@@ -137,7 +137,8 @@ def lower(model: onnx.ModelProto, info: ModelInfo, trainable: Mapping[str, Param
 
     The model's first output is the logits, unless another has that name.
     """
-    graph = Builder(list(model.opset_import), info.precision == "int8", parameters=dict(trainable))
+    traced = model.doc_string in (FROM_MODULE, FROM_PROGRAM)
+    graph = Builder(list(model.opset_import), info.precision == "int8", traced, parameters=dict(trainable))
     values: dict[str, Value] = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
     fed = [value.name for value in model.graph.input if value.name not in values]
     if len(fed) != len(info.inputs):

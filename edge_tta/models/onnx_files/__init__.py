@@ -11,7 +11,7 @@ import onnx.version_converter
 from edge_tta_runtime.errors import InputError
 
 from . import batch, layout, norms, precision
-from .editing import extents, fed, hoist_constants, opset, prune
+from .editing import extents, fed, hoist_constants, opset, prune, sort_nodes
 
 __all__ = ["File", "normalise"]
 
@@ -43,6 +43,7 @@ def normalise(model: onnx.ModelProto, path: str) -> File:
     """`model` is used up. `path` is for messages."""
     if not fed(model.graph) or not model.graph.output or not opset(model):
         raise InputError(f"{path} holds no ONNX model. Check the file")
+    sort_nodes(model.graph)
     notes = {entry.key: entry.value for entry in model.metadata_props}
     model = onnx.inliner.inline_local_functions(model) if model.functions else model
     precision.refuse_quantised(model.graph, path)

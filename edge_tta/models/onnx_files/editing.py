@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import graphlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -56,6 +57,16 @@ def live_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
             needed.update(reads(node))
             kept.append(node)
     return kept[::-1]
+
+
+def sort_nodes(graph: onnx.GraphProto) -> None:
+    """Into running order, as the standard demands and float16 converters forget. An order that is sound is kept."""
+    nodes = list(graph.node)
+    makers = {name: index for index, node in enumerate(nodes) for name in node.output}
+    needs = {index: [makers[name] for name in reads(node) if name in makers] for index, node in enumerate(nodes)}
+    if any(maker > index for index, each in needs.items() for maker in each):
+        graph.node.extend(nodes[index] for index in graphlib.TopologicalSorter(needs).static_order())
+        del graph.node[: len(nodes)]
 
 
 def keep_only(entries: Any, wanted: Sequence[bool]) -> None:

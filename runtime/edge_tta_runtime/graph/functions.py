@@ -53,6 +53,7 @@ FUNCTIONS = {
     "elu": Function(lambda x, a: np.where(x > 0, x, a * np.expm1(x)), lambda x, a: np.where(x > 0, 1, a * np.exp(x))),
     "softplus": Function(_softplus, _sigmoid),
     "mish": Function(lambda x, a: x * np.tanh(_softplus(x, a)), _mish_slope),
+    "detach": Function(lambda x, _: x, None),
     "step": Function(lambda x, _: x >= 0, None),
 }
 

@@ -57,7 +57,7 @@ class _Graph(NamedTuple):
     outputs: dict[str, Tensor]
 
 
-class _Replay(NamedTuple):
+class _Recompute(NamedTuple):
     inputs: Batch
     values: Array
     keep: Mapping[str, float]
@@ -160,7 +160,7 @@ class TorchEngine:
             raise ValueError(f"the plan allows {plan.recordings} recording(s) of {plan.batch} frames")
         if slot in self._slots:
             self._slots.pop(slot).handle = None
-        record = record and bool(plan.trainable)
+        record = record and plan.level == "gradients" and bool(plan.trainable)
         self._allow(saving=record)
         recomputes = plan.replay > 0 and (frames > plan.replay or plan.recordings > 1)
         with settings(self._threads, gradients=record and not recomputes):
@@ -168,7 +168,7 @@ class TorchEngine:
                 network = self._networks["learning"]
                 network.bind(self._named_values(self._tensor(values)))
                 recording = Recording(self._infer(network, inputs, plan.replay), statistics, statistics)
-                handle: _Replay | _Graph = _Replay(inputs, values, self._fitted(keep or {}, 1, 1))
+                handle: _Recompute | _Graph = _Recompute(inputs, values, self._fitted(keep or {}, 1, 1))
             else:
                 shares = np.broadcast_to(share, len(self._statistic_names)).tolist()
                 layers = zip(self._statistic_names, self._by_layer(statistics), shares, strict=True)
@@ -194,7 +194,7 @@ class TorchEngine:
         handle, recording.handle = recording.handle, None
         if handle is None:
             raise ValueError("this pass was not recorded, or its recording has been used or replaced")
-        self._allow(saving=isinstance(handle, _Replay))
+        self._allow(saving=isinstance(handle, _Recompute))
         with settings(self._threads, gradients=True):
             if isinstance(handle, _Graph):
                 total = self._gradient(handle, gradients)

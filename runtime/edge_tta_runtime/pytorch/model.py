@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import nn
@@ -46,7 +47,10 @@ class TorchModel:
         device: str = "cpu",
     ) -> None:
         if not isinstance(module, nn.Module) or isinstance(module, torch.jit.ScriptModule):
-            raise InputError(f"cannot adapt a {type(module).__name__}. Give a torch.nn.Module that is not scripted")
+            raise InputError(
+                f"{name or 'this model'} is a {type(module).__name__}, and only a torch.nn.Module that is not scripted "
+                "runs without export. Make a bundle of an .onnx or .pt2 file with `edge-tta export`, and run that"
+            )
         self.device = _device(device)
         with settings(torch.get_num_threads(), gradients=False):
             self._network = Network(getattr(module, "_orig_mod", module), tuple(inputs), self.device)  # not compiled
@@ -61,6 +65,7 @@ class TorchModel:
         self._network.undone = None
 
     def _footprint(self, plan: Plan, threads: int) -> Footprint:
+        plan = plan if plan.level == "gradients" else replace(plan, trainable=())
         key = plan.trainable, plan.storage
         if key not in self._footprints:
             with settings(threads, gradients=True):
@@ -76,7 +81,7 @@ class TorchModel:
         footprint, frames = self._footprint(plan, threads), plan.replay or plan.batch
         working = max(2, serving_frames(plan)) * (footprint.live + 3 * footprint.largest)  # measuring runs two frames
         if plan.level != "frozen":
-            working += frames * (footprint.live + (4 if plan.trainable else 3) * footprint.largest)
+            working += frames * (footprint.live + (4 if plan.level == "gradients" else 3) * footprint.largest)
         weights = [tensor.nbytes for tensor in self._network.tensors.values()]
         parts = {
             "libraries": (32 + 2 * threads) * MIB,  # code that is yet to run, and compiled kernels
