@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from typing import Any
 
 import click
@@ -10,23 +11,24 @@ import click
 from edge_tta_runtime.errors import InputError
 
 from .. import methods, reports
+from ..evaluation import orders
 from ..evaluation.comparison import evaluate, listed
-from ..evaluation.orders import GRADUAL, ORDERS
 from ..io.progress import track
 from . import options
 
 _COUNT = click.IntRange(1)
-_MOST_CLASSES = 10**6
 
 
-def _classes(context: click.Context, option: click.Parameter, text: str | None) -> list[int]:
-    try:
-        spans = [[int(end) for end in part.split("-", 1)] for part in listed(text or ())]
-    except ValueError:
-        spans = [[]]
-    if not all(span and span[0] <= span[-1] < _MOST_CLASSES for span in spans):
-        raise click.BadParameter(f"write class numbers and ranges, such as 3,151-268, not {text!r}")
-    return [number for span in spans for number in range(span[0], span[-1] + 1)]
+def _classes(context: click.Context, option: click.Parameter, text: str | None) -> list[int | str]:
+    found: list[int | str] = []
+    for part in listed(text or ()):
+        if span := re.fullmatch(r"\s*(\d{1,6})-(\d{1,6})\s*", part):
+            if int(span[1]) > int(span[2]):
+                raise click.BadParameter(f"write class names, numbers and ranges, such as 3,151-268, not {text!r}")
+            found += range(int(span[1]), int(span[2]) + 1)
+        else:
+            found.append(part)
+    return found
 
 
 def _by_method(names: list[str], settings: dict[str, str]) -> dict[Any, dict[str, str]]:
@@ -52,6 +54,7 @@ def _has_option(method: str, key: str) -> bool:
 @click.command("eval")
 @click.argument("bundle")
 @click.argument("data")
+@click.option("--annotations", "--labels", metavar="PATH", help="The labels of DATA, where they lie apart from it.")
 @click.option(
     "--method",
     "names",
@@ -64,20 +67,29 @@ def _has_option(method: str, key: str) -> bool:
     "shifts",
     multiple=True,
     metavar="NAME[:SEVERITY]",
-    help="A condition, `clean` or `all`; repeatable [default: five shifts, then clean].",
+    help="A shift to simulate, `usual`, `all` or `clean`; repeatable [default: clean with labels, usual without].",
 )
 @click.option(
     "--severity", type=float, metavar="1-5", help="Of shifts that give none [default: 3; 5 for ImageNet-C and CIFAR-C]."
 )
 @click.option(
     "--order",
-    type=click.Choice([*ORDERS, GRADUAL]),
-    help="How frames arrive [default: filmed for footage and masks, else shuffled].",
+    type=click.Choice(orders.NAMES),
+    help="How frames arrive [default: fixed for a video under shifts; else filmed or shuffled].",
 )
 @click.option("--frames", "--max-frames", type=_COUNT, metavar="N", help="Frames in each condition.")
+@click.option(
+    "--onset", type=click.IntRange(0), default=0, metavar="N", help="Frames that a camera's shift takes to set in."
+)
 @click.option("--laps", type=_COUNT, default=1, metavar="N", help="Times to go round the conditions.")
 @click.option("--batch", type=_COUNT, default=1, metavar="N", help="Frames fed at once, as the papers do [default: 1].")
-@click.option("--classes", callback=_classes, metavar="LIST", help="Use only these classes, such as 151-268.")
+@click.option(
+    "--classes", callback=_classes, metavar="LIST", help="Score only these classes, such as car,bus or 151-268."
+)
+@click.option("--threshold", type=float, metavar="0-1", help="The least confidence of a label or a box.")
+@click.option("--iou", type=float, metavar="0-1", help="The overlap at which a detector's weaker box is dropped.")
+@click.option("--crop", metavar="L,T,R,B", help="The region of each frame to use, in pixels.")
+@click.option("--task", metavar="MODULE:CLASS", help="The class of a task of your own.")
 @click.option(
     "--shift-input", "shifted_inputs", multiple=True, metavar="NAME", help="The input to shift [default: every image]."
 )
@@ -102,18 +114,20 @@ def command(
     settings: dict[str, str],
     paths: tuple[str, ...],
     as_json: bool,
+    crop: str | None,
     **given: Any,
 ) -> None:
-    """Shift DATA, and score methods on it beside the frozen model.
+    """Score methods on DATA, beside the frozen model.
 
-    DATA is a folder of class folders, a `file,label` or `image,mask` CSV, an .npz file, or ImageNet-C or CIFAR-C as
-    published. It may also be your own clean video or images, with no labels: the frozen model's answers on the clean
-    frames then stand in for them.
+    DATA with labels is scored as it is: class folders, a CSV of files and labels or masks, an .npz file, boxes in
+    COCO, YOLO, VOC or MOT form, ImageNet-C or CIFAR-C. Given your own clear video or images with no labels, it
+    simulates night, fog and other shifts, and says what adaptation would win back.
     """
     for path in paths:
         reports.check_path(path)
-        options.check_outputs({"--report": path}, [bundle, data])
+        options.check_outputs({"--report": path}, [bundle, data, given["annotations"] or data])
     chosen = _by_method(listed(names) or ["auto"], settings)
+    given["crop"] = crop and options.numbers(crop, int)
     report = evaluate(bundle, data, chosen, track=lambda stream: track(stream, "frame"), **given)
     click.echo(reports.to_json(report).rstrip() if as_json else reports.table(report))
     for path in paths:

@@ -30,6 +30,7 @@ from . import options
     metavar="N",
     help="Frames in each run.",
 )
+@click.option("--task", metavar="MODULE:CLASS", help="The class of a task of your own.")
 @click.option("--report", "paths", multiple=True, metavar="FILE", help="Write a .html or .json report; repeatable.")
 def command(
     bundle: str,
@@ -41,9 +42,10 @@ def command(
     settings: dict[str, str],
     inputs: dict[str, str],
     max_frames: int,
+    task: str | None,
     paths: tuple[str, ...],
 ) -> None:
-    """Run BUNDLE under each ceiling, in a process of its own, and show where the memory goes.
+    """Run BUNDLE under each ceiling, in a process of its own, and show where memory and time go.
 
     Give a SOURCE like the one that will be used in the field, since its decoder counts too. Without one, a hazy 480p
     clip is made.
@@ -61,6 +63,7 @@ def command(
         seed=seed,
         max_frames=max_frames,
         inputs=inputs,
+        task=task,
         track=lambda ceilings: track(ceilings, "ceiling"),
         **settings,
     )

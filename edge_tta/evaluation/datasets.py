@@ -2,30 +2,34 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
+import logging
 import os
-import re
+import tempfile
+import weakref
 import zipfile
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from edge_tta_runtime.errors import InputError
-from edge_tta_runtime.info import Array, ModelInfo
+from edge_tta_runtime.info import Array, Input
 
-from .. import tasks
-from ..io import sources, tables
-from ..io.sources.files import IMAGE_SUFFIXES, suffix
-from ..preprocess.frames import as_batch
+from ..io import sources
+from ..io.sources.files import suffix
+from ..preprocess.frames import prepare
+from ..preprocess.geometry import Geometry
+from .scores.base import Labelled, Score
 from .shifts import MAX_SEVERITY, SHIFTS
 
 FOOTAGE_FRAMES = 1000  # read from a video, unless more are asked for
-_SYNSET = re.compile(r"n\d{8}")
 _LABEL_KEYS = ("label", "labels", "mask", "masks")
+_log = logging.getLogger("edge_tta")
 
 
 @dataclass(frozen=True)
@@ -35,9 +39,10 @@ class Dataset:
     name: str
     size: int
     item: Callable[[int], dict[str, Array]]
-    labels: Array | None = None
-    mask: Callable[[int], Array] | None = None
-    filmed: bool = False  # the items are frames of footage, in order
+    labels: Any = None  # one for each item, as the task's score reads them
+    geometry: Callable[[int], Geometry] | None = None
+    filmed: bool = False  # the items are in filming order
+    continuous: bool = False  # and they are one clip
 
 
 @dataclass(frozen=True)
@@ -49,95 +54,12 @@ class Published:
     shifted: Callable[[str, float], Dataset]  # by name and severity
 
 
-def _checked_labels(labels: Any, size: int, info: ModelInfo) -> Array:
-    labels = np.asarray(labels)
-    if labels.shape != (size,) or labels.dtype.kind not in "iuf" or not np.isin(labels, np.arange(info.classes)).all():
-        raise InputError(f"the labels must be {size} class numbers from 0 to {info.classes - 1}, one for each frame")
-    return labels.astype(np.int64)
-
-
-def _from_arrays(name: str, frames: Any, truth: Any, info: ModelInfo) -> Dataset:
-    names = [spec.name for spec in info.inputs]
-    arrays = frames if isinstance(frames, Mapping) else {names[0]: frames}
-    sizes = {len(array) if hasattr(array, "__len__") else 0 for array in arrays.values()}
-    if set(arrays) != set(names) or len(sizes) != 1 or 0 in sizes:
-        raise InputError(f"{name} must hold the same number of frames, at least one, for each of the inputs {names}")
-    size = sizes.pop()
-
-    def item(index: int) -> dict[str, Array]:
-        batch, _ = as_batch({key: array[index] for key, array in arrays.items()}, info)
-        return {key: array[0] for key, array in batch.items()}
-
-    if truth is None:
-        return Dataset(name, size, item, filmed=tasks.of(info).dense)
-    if not tasks.of(info).dense:
-        return Dataset(name, size, item, _checked_labels(truth, size, info))
-    masks = np.asarray(truth)
-    if masks.ndim != 3 or len(masks) != size or masks.dtype.kind not in "iu":
-        raise InputError(f"{info.name} segments, so give {size} masks of class numbers, each height x width")
-    return Dataset(name, size, item, mask=masks.__getitem__, filmed=True)
-
-
 def _loaded(path: Path) -> Any:
     try:
         loaded = np.load(path, mmap_mode="r")
         return dict(loaded) if isinstance(loaded, Mapping) else loaded
     except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
         raise InputError(f"cannot read {path} as NumPy arrays: {error}") from error
-
-
-def _from_npz(path: Path, info: ModelInfo) -> Dataset:
-    arrays = _loaded(path)
-    truth = next((arrays[key] for key in _LABEL_KEYS if key in arrays), None)
-    others = [array for key, array in arrays.items() if key not in _LABEL_KEYS]
-    named = {spec.name: arrays[spec.name] for spec in info.inputs if spec.name in arrays}
-    return _from_arrays(str(path), others[0] if len(others) == 1 else named, truth, info)
-
-
-def _synset_labels(files: Sequence[Path], info: ModelInfo) -> list[int] | None:
-    """ImageNet names its class folders by WordNet ids, and numbers its classes in their sorted order."""
-    synsets = sorted({file.parent.name for file in files})
-    if not all(map(_SYNSET.fullmatch, synsets)):
-        return None
-    if len(synsets) != info.classes:
-        if info.classes != 1000:
-            raise InputError(f"there are {len(synsets)} class folders, and {info.name} has {info.classes} classes")
-        try:
-            from timm.data import ImageNetInfo
-        except ImportError as error:
-            raise InputError(
-                'numbering a part of ImageNet\'s classes needs timm: pip install "edge-tta[export]"'
-            ) from error
-        synsets = ImageNetInfo().label_names()
-    numbers = {synset: number for number, synset in enumerate(synsets)}
-    return [numbers.get(file.parent.name, -1) for file in files]
-
-
-def _from_files(path: Path, info: ModelInfo) -> Dataset:
-    spec = info.inputs[0]
-    files, labels, masks = tables.read_dataset(path, info.labels)
-    if labels is None and path.is_dir():
-        labels = _synset_labels(files, info)
-    if (labels if tasks.of(info).dense else masks) is not None:
-        wanted = "image,mask" if tasks.of(info).dense else "file,label"
-        raise InputError(f"the labels in {path} are of the wrong kind for {info.name}. Give a table of `{wanted}`")
-    return Dataset(
-        str(path),
-        len(files),
-        lambda index: {spec.name: sources.read_image(files[index], spec)},
-        None if labels is None else _checked_labels(labels, len(files), info),
-        None if masks is None else lambda index: sources.read_mask(masks[index], spec),
-        filmed=tasks.of(info).dense,
-    )
-
-
-def _from_footage(place: str, info: ModelInfo, limit: int) -> Dataset:
-    spec = info.inputs[0]
-    with sources.open_source(place, spec) as source:
-        frames = [np.array(frame.pixels) for frame in itertools.islice(source, limit)]
-    if not frames:
-        raise InputError(f"{source.name} holds no frames")
-    return Dataset(source.name, len(frames), lambda index: {spec.name: frames[index]}, filmed=True)
 
 
 def _published(root: Path, places: Mapping[str, Path], read: Callable[[Path, int], Dataset]) -> Published:
@@ -153,16 +75,6 @@ def _published(root: Path, places: Mapping[str, Path], read: Callable[[Path, int
     return Published(str(root), tuple(usual or places), shifted)
 
 
-def _cifar_c(root: Path, info: ModelInfo) -> Published:
-    def read(file: Path, severity: int) -> Dataset:
-        frames, labels = _loaded(file), _loaded(root / "labels.npy")
-        size = len(frames) // MAX_SEVERITY
-        part = slice((severity - 1) * size, severity * size)
-        return _from_arrays(str(file), frames[part], labels if len(labels) == size else labels[part], info)
-
-    return _published(root, {f.stem: f for f in sorted(root.glob("*.npy")) if f.stem != "labels"}, read)
-
-
 def _imagenet_c_folders(root: Path) -> dict[str, Path]:
     """Corruptions lie side by side, or in a folder for each archive (noise, blur...). Each holds severities."""
     children = [child for child in sorted(root.iterdir()) if child.is_dir()]
@@ -173,23 +85,120 @@ def _imagenet_c_folders(root: Path) -> dict[str, Path]:
     return {name: folder for name, folder in found.items() if name in known}
 
 
-def open_dataset(data: Any, info: ModelInfo, frames: int | None = None) -> Dataset | Published:
-    """`data` is a path, frames (an array or list, or a mapping of them by input name), or `(frames, labels)`."""
-    if isinstance(data, Dataset | Published):
-        return data
-    if not isinstance(data, str | os.PathLike):
-        inputs, truth = data if isinstance(data, tuple) and len(data) == 2 else (data, None)
-        return _from_arrays("the data", inputs, truth, info)
-    path = Path(data)
-    if suffix(path) == ".npz":
-        return _from_npz(path, info)
-    if len(info.inputs) > 1:
-        raise InputError(f"{info.name} has several inputs. Give an .npz file with an array for each, and `label`")
-    if path.is_dir():
-        if (path / "labels.npy").is_file():
-            return _cifar_c(path, info)
-        if folders := _imagenet_c_folders(path):
-            return _published(path, folders, lambda folder, severity: _from_files(folder / str(severity), info))
-    if suffix(path) in (".csv", ".tsv", ".txt") or (path.is_dir() and sources.list_files(path, IMAGE_SUFFIXES)):
-        return _from_files(path, info)
-    return _from_footage(os.fspath(data), info, frames or FOOTAGE_FRAMES)
+@dataclass(frozen=True)
+class Opener:
+    """Opens data for one model. `frames` limits what is read of a video."""
+
+    score: Score
+    frames: int | None = None
+    crop: tuple[int, int, int, int] | None = None
+
+    @property
+    def _spec(self) -> Input:
+        return replace(self.score.task.info.inputs[0], region=self.crop)
+
+    def __call__(self, data: Any, annotations: str | os.PathLike[str] | None = None) -> Dataset | Published:
+        """`data` is a path, frames (an array or list, or a mapping of them by input name), or `(frames, labels)`."""
+        info = self.score.task.info
+        if isinstance(data, Dataset | Published):
+            return data
+        if annotations and (not isinstance(data, str | os.PathLike) or suffix(data) == ".npz"):
+            raise InputError("annotations go with images or a video. Give the labels of arrays beside the arrays")
+        if not isinstance(data, str | os.PathLike):
+            return self._arrays("the data", *(data if isinstance(data, tuple) and len(data) == 2 else (data, None)))
+        path = Path(data)
+        if suffix(path) == ".npz":
+            return self._npz(path)
+        if len(info.inputs) > 1:
+            raise InputError(f"{info.name} has several inputs. Give an .npz file with an array for each, and `label`")
+        if path.is_dir() and (path / "labels.npy").is_file():
+            files = {file.stem: file for file in sorted(path.glob("*.npy")) if file.stem != "labels"}
+            return _published(path, files, self._cifar_c)
+        if path.is_dir() and (folders := _imagenet_c_folders(path)):
+            return _published(path, folders, lambda folder, severity: self._place(folder / str(severity), None))
+        return self._place(data, annotations)
+
+    def _place(self, place: str | os.PathLike[str], annotations: str | os.PathLike[str] | None) -> Dataset:
+        found = self.score.read(Path(place), Path(annotations) if annotations else None)
+        if found is None:
+            return self._footage(place, None)
+        if isinstance(found.frames, Path):
+            return self._footage(found.frames, found.labels)
+        return self._files(os.fspath(place), found)
+
+    def _arrays(self, name: str, frames: Any, labels: Any) -> Dataset:
+        task = self.score.task
+        names = [spec.name for spec in task.info.inputs]
+        arrays = frames if isinstance(frames, Mapping) else {names[0]: frames}
+        sizes = {len(array) if hasattr(array, "__len__") else 0 for array in arrays.values()}
+        if set(arrays) != set(names) or len(sizes) != 1 or 0 in sizes:
+            raise InputError(f"{name} must hold the same number of frames, at least one, for each of {names}")
+        size = sizes.pop()
+        if labels is not None and (not hasattr(labels, "__len__") or len(labels) != size):
+            raise InputError(f"{name} holds {size} frames, so it needs {size} labels")
+
+        @functools.lru_cache(1)
+        def read(index: int) -> tuple[dict[str, Array], Geometry]:
+            batch, geometries, _ = prepare(
+                {key: each[index] for key, each in arrays.items()}, task.info, crop=self.crop
+            )
+            return {key: array[0] for key, array in batch.items()}, geometries[0]
+
+        labels = None if labels is None else self.score.checked(labels)
+        return Dataset(name, size, lambda index: read(index)[0], labels, lambda index: read(index)[1], task.dense)
+
+    def _npz(self, path: Path) -> Dataset:
+        arrays = _loaded(path)
+        labels = next((arrays[key] for key in _LABEL_KEYS if key in arrays), None)
+        others = [array for key, array in arrays.items() if key not in _LABEL_KEYS]
+        named = {spec.name: arrays[spec.name] for spec in self.score.task.info.inputs if spec.name in arrays}
+        return self._arrays(str(path), others[0] if len(others) == 1 else named, labels)
+
+    def _cifar_c(self, file: Path, severity: int) -> Dataset:
+        frames, labels = _loaded(file), _loaded(file.with_name("labels.npy"))
+        size = len(frames) // MAX_SEVERITY
+        part = slice((severity - 1) * size, severity * size)
+        return self._arrays(str(file), frames[part], labels if len(labels) == size else labels[part])
+
+    def _files(self, name: str, found: Labelled) -> Dataset:
+        files, spec = found.frames, self._spec
+        assert not isinstance(files, Path)
+        if not files:
+            raise InputError(f"{name} holds no image to score")
+        read = functools.lru_cache(1)(lambda index: sources.read_fitted(files[index], spec))
+        return Dataset(
+            name,
+            len(files),
+            lambda index: {spec.name: read(index).pixels},
+            found.labels,
+            lambda index: read(index).geometry,
+            found.continuous or self.score.task.dense,
+            found.continuous,
+        )
+
+    def _footage(self, place: str | os.PathLike[str], labels: Sequence[Any] | Array | None) -> Dataset:
+        """Decoded frames wait in a file with no name: a thousand at a detector's size would take a gigabyte."""
+        spec, geometries = self._spec, []
+        limit = self.frames or (FOOTAGE_FRAMES if labels is None else len(labels))
+        with contextlib.ExitStack() as stack, sources.open_source(place, spec) as source:
+            store = stack.enter_context(tempfile.TemporaryFile())
+            for frame in itertools.islice(source, limit if labels is None else min(limit, len(labels))):
+                store.write(frame.pixels.tobytes())
+                geometries.append(frame.geometry or Geometry.whole(1, 1))
+            if not geometries:
+                raise InputError(f"{source.name} holds no frames")
+            if labels is not None and len(geometries) < min(limit, len(labels)):
+                raise InputError(
+                    f"the labels go up to frame {len(labels)}, and {source.name} has only {len(geometries)}. "
+                    "Give the video that was labelled"
+                )
+            if len(geometries) < (source.total or 0) and not self.frames:
+                _log.info("using the first %d of the %d frames of %s", len(geometries), source.total, source.name)
+            closing = stack.pop_all()
+
+        def item(index: int) -> dict[str, Array]:
+            store.seek(index * spec.frame_bytes)
+            return {spec.name: np.frombuffer(store.read(spec.frame_bytes), frame.pixels.dtype).reshape(spec.shape)}
+
+        weakref.finalize(item, closing.close)
+        return Dataset(source.name, len(geometries), item, labels, geometries.__getitem__, True, spec.kind == "image")

@@ -86,3 +86,5 @@ ORDERS: dict[str, Callable[[Array, Array, int, Rng], list[Shot]]] = {
     "filmed": _filmed,
 }
 GRADUAL = "gradual"  # the dataset's usual order, `faded`
+FIXED, BELT = CONTINUOUS = ("fixed", "belt")  # seen through the simulated camera, with clear spells between shifts
+NAMES = (*ORDERS, GRADUAL, *CONTINUOUS)

@@ -1,11 +1,9 @@
-"""Methods at work: each in a process of its own, so that its peak memory is its own."""
+"""Methods at work, here or in a child process. They hand back raw outputs, and all decoding is the caller's."""
 
 from __future__ import annotations
 
-import contextlib
 import os
 import pickle
-import subprocess
 import sys
 import time
 from collections.abc import Mapping
@@ -18,29 +16,33 @@ from edge_tta_runtime.engine import Batch
 from edge_tta_runtime.errors import EdgeTTAError
 from edge_tta_runtime.info import Array, ModelInfo
 
-from .. import api
+from .. import api, tasks
 from ..methods.batches import count, take
+from ..models.names import is_bundle
+from .child import Child, fail
 
 
 class Runner:
     """A method in this process."""
 
-    def __init__(self, model: Any, method: Any, options: Mapping[str, Any]) -> None:
-        is_name = isinstance(model, str) and ":" in model and not os.path.exists(model)
-        is_bundle = isinstance(model, str | os.PathLike) and not is_name
-        self._adapter = (api.load if is_bundle else api.wrap)(model, method, **options)
+    def __init__(self, model: Any, task: Any, method: Any, options: Mapping[str, Any]) -> None:
+        if is_bundle(model):
+            if task is not None:
+                tasks.find(task)  # a user's class must be loaded before a bundle can name it
+            self._adapter = api.load(model, method, **options)
+        else:
+            self._adapter = api.wrap(model, method, task=task, **options)
         self._seconds = 0.0
 
-    def info(self) -> ModelInfo:
-        return replace(self._adapter.info, prepared={})
+    def describe(self) -> tuple[ModelInfo, tasks.Settings]:
+        return replace(self._adapter.info, prepared={}), self._adapter.task.settings
 
-    def answers(self, frames: Batch, batch: int, timed: bool = True) -> Array:
-        """The class of each frame, or its mask, fed `batch` frames at a time."""
+    def outputs(self, frames: Batch, batch: int, timed: bool = True) -> list[Array]:
+        """Each frame's `logits`, fed `batch` frames at a time."""
         start = time.perf_counter()
-        results = (self._adapter(take(frames, slice(first, first + batch))) for first in range(0, count(frames), batch))
-        answers = [result.class_id if result.mask is None else result.mask for result in results]
+        parts = [self._adapter(take(frames, slice(at, at + batch))).logits for at in range(0, count(frames), batch)]
         self._seconds += timed * (time.perf_counter() - start)
-        return np.concatenate(answers)
+        return [np.asarray(logits) for part in parts for logits in part]
 
     def report(self) -> dict[str, Any]:
         return self._adapter.report() | {"seconds": self._seconds}
@@ -52,75 +54,58 @@ class Runner:
 class Worker:
     """A `Runner` in a child process, with the same methods."""
 
-    def __init__(self, model: Any, method: Any, options: Mapping[str, Any]) -> None:
-        # Not multiprocessing: a fork would start from this process's size, and a spawn runs the caller's script again.
-        self._method = method
-        self._process = subprocess.Popen(
-            [
-                sys.executable,
-                "-c",
-                f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()",
-                *sys.path,
-            ],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            start_new_session=True,  # Ctrl-C is for the parent, which then closes this one
-        )
+    def __init__(self, model: Any, task: Any, method: Any, options: Mapping[str, Any]) -> None:
+        self._child = Child(__name__, (), f"the process that ran {method}", piped=True)
         try:
-            self._call("open", model, method, {**options, "whole_process": True})
+            self._call("open", model, task, method, {**options, "whole_process": True})
         except BaseException:
             self.close()
             raise
 
     def _call(self, name: str, *arguments: Any) -> Any:
-        assert self._process.stdin and self._process.stdout
+        process = self._child.process
+        assert process.stdin and process.stdout
         try:
-            pickle.dump((name, arguments), self._process.stdin, pickle.HIGHEST_PROTOCOL)
-            self._process.stdin.flush()
-            reply = pickle.load(self._process.stdout)
+            pickle.dump((name, arguments), process.stdin, pickle.HIGHEST_PROTOCOL)
+            process.stdin.flush()
+            return pickle.load(process.stdout)
         except (EOFError, BrokenPipeError, pickle.UnpicklingError) as error:
-            raise EdgeTTAError(
-                f"the process that ran {self._method} ended with status {self._process.wait()}. "
-                "If the machine ran out of memory, compare fewer methods at once, or give a ceiling"
-            ) from error
-        if isinstance(reply, Exception):
-            raise reply
-        return reply
+            self._child.wait()
+            raise EdgeTTAError("a method ended its process before the last frame") from error
 
-    def info(self) -> ModelInfo:
-        return self._call("info")
+    def describe(self) -> tuple[ModelInfo, tasks.Settings]:
+        return self._call("describe")
 
-    def answers(self, frames: Batch, batch: int, timed: bool = True) -> Array:
-        if batch > 1:
-            return self._call("answers", frames, batch, timed)
-        # Frames cross one at a time, so that the child's peak holds no more of them than a live run's would.
-        return np.concatenate(
-            [self._call("answers", take(frames, slice(i, i + 1)), 1, timed) for i in range(count(frames))]
-        )
+    def outputs(self, frames: Batch, batch: int, timed: bool = True) -> list[Array]:
+        # Frames cross a batch at a time, so that the child's peak holds no more of them than a live run's would.
+        parts = (take(frames, slice(at, at + batch)) for at in range(0, count(frames), batch))
+        return [logits for part in parts for logits in self._call("outputs", part, batch, timed)]
 
     def report(self) -> dict[str, Any]:
         return self._call("report")
 
     def close(self) -> None:
-        with contextlib.suppress(BrokenPipeError), self._process:
-            self._process.kill()
+        self._child.close()
 
 
-def serve() -> None:
+def _serve() -> None:
     """The child's side of a `Worker`."""
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # a method that prints must not write into the replies
-    with contextlib.suppress(EOFError, BrokenPipeError):
-        while True:
-            name, arguments = pickle.load(sys.stdin.buffer)
-            try:
-                if name == "open":
-                    runner, reply = Runner(*arguments), None
-                else:
-                    reply = getattr(runner, name)(*arguments)
-            except EdgeTTAError as error:
-                reply = error
-            except Exception as error:
-                reply = EdgeTTAError(f"{type(error).__name__}: {error}")
-            pickle.dump(reply, replies, pickle.HIGHEST_PROTOCOL)
-            replies.flush()
+
+    def reply(value: Any) -> None:
+        pickle.dump(value, replies, pickle.HIGHEST_PROTOCOL)
+        replies.flush()
+
+    runner = Runner(*pickle.load(sys.stdin.buffer)[1])
+    reply(None)
+    while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
+        name, arguments = pickle.load(sys.stdin.buffer)
+        reply(getattr(runner, name)(*arguments))
+
+
+if __name__ == "__main__":
+    try:
+        _serve()
+    except Exception as error:
+        fail(error)

@@ -5,19 +5,18 @@ from __future__ import annotations
 import itertools
 import json
 import os
-import subprocess
-import sys
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import av
 import numpy as np
 
-from edge_tta_runtime.errors import CeilingError, EdgeTTAError, InputError
 from edge_tta_runtime.info import Array
 
-RATE = 25
+from .camera.codec import RATE
+from .child import Child
 
 
 class Trial(NamedTuple):
@@ -27,8 +26,6 @@ class Trial(NamedTuple):
 
 def write_clip(path: str | os.PathLike[str], frames: Iterable[Array], rate_factor: int = 20) -> None:
     """H.264, as cameras send it. A lower `rate_factor` keeps more detail."""
-    import av
-
     pictures = iter(frames)
     first = next(pictures)
     with av.open(os.fspath(path), "w") as file:
@@ -60,11 +57,7 @@ def run(model: str | os.PathLike[str], source: str | os.PathLike[str], options: 
     with tempfile.TemporaryDirectory(prefix="edge-tta-") as folder:
         report, records = Path(folder, "report.json"), Path(folder, "frames.jsonl")
         given = [*options, ("report", report), ("output", records)]
-        command = [sys.executable, "-m", "edge_tta", "run", "--quiet"]
-        command += [f"--{name}={value}" for name, value in given if value is not None]
-        environment = {**os.environ, "PYTHONSAFEPATH": "1"}  # import nothing from the current folder
-        done = subprocess.run([*command, "--", model, source], capture_output=True, text=True, env=environment)
-        if done.returncode:
-            said = done.stderr.strip().rpartition("error: ")[2] or f"the run ended with status {done.returncode}"
-            raise {2: InputError, 3: CeilingError}.get(done.returncode, EdgeTTAError)(said)
+        flags = [f"--{name}={value}" for name, value in given if value is not None]
+        with Child("edge_tta", ["run", "--quiet", *flags, "--", model, source], "the run") as child:
+            child.wait()
         return Trial(json.loads(report.read_text()), [json.loads(line) for line in records.read_text().splitlines()])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -22,7 +23,6 @@ PARTS = {
 }
 LEVELS = {"gradients": "Gradient steps", "statistics": "Statistics only", "frozen": "Frozen"}
 MISSING = "-"
-_TROUBLES = ("dropped_frames", "skipped_frames", "reconnections")
 
 
 def mib(count: float) -> str:
@@ -36,6 +36,19 @@ def number(value: float | None, unit: str = "") -> str:
     return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}{unit}"
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def share(part: int, whole: int) -> str:
+    """Some is never rounded to none, nor most to all."""
+    return f"{min(max(part / whole, 0.001), 0.999) if 0 < part < whole else part / whole:.1%}" if whole else MISSING
+
+
+def some(texts: Sequence[str], most: int) -> str:
+    return ", ".join(texts[:most]) + f" and {len(texts) - most:,} more" * (len(texts) > most)
+
+
 def part_name(key: str) -> str:
     return PARTS.get(key, key.capitalize())
 
@@ -43,34 +56,6 @@ def part_name(key: str) -> str:
 def part_keys(runs: Sequence[Report]) -> list[str]:
     used = [key for run in runs for key, size in run["plan"]["parts"].items() if size >= MIB / 20]
     return [key for key in dict.fromkeys([*PARTS, *used]) if key in used]
-
-
-def run_rows(report: Report) -> Rows:
-    latency = report["latency_ms"]
-    ceiling = "ceiling" if report["ceiling_is_explicit"] else "available"
-    rows = [
-        ["Model", f"{report['model']} ({report['precision']}), method {report['method']}"],
-        ["Plan", report["plan"]["summary"]],
-        [
-            "Frames",
-            f"{report['frames']:,} in {report['seconds']:,.1f} s, {number(report['frames_per_second'])} a second",
-        ],
-        ["Latency", ", ".join(f"{name} {number(value, ' ms')}" for name, value in latency.items())],
-        [
-            "Memory",
-            f"peak {mib(report['peak_bytes'])}, planned {mib(report['planned_bytes'])}, "
-            f"{ceiling} {mib(report['ceiling_bytes'])}",
-        ],
-        ["Learning", f"{report['updates']:,} updates, {report['backward_frames']:,} frames back-propagated"],
-    ]
-    if "source" in report:
-        rows.insert(1, ["Source", str(report["source"])])
-    if troubles := [f"{report[key]:,} {key.replace('_', ' ')}" for key in _TROUBLES if report.get(key)]:
-        rows.append(["Stream", ", ".join(troubles)])
-    if report["event_counts"]:
-        counts = report["event_counts"].items()
-        rows.append(["Events", ", ".join(f"{count:,} {kind.replace('_', ' ')}" for kind, count in counts)])
-    return rows
 
 
 def completed(report: Report) -> list[Report]:
@@ -126,27 +111,20 @@ def layer_rows(run: Report) -> Rows:
     return [["Layer", "Saved, KiB", "Pruned"], *found]
 
 
-def metric_name(report: Report) -> str:
-    if report["labelled"]:
-        return "mIoU" if report["metric"] == "miou" else "Accuracy"
-    return ("mIoU against" if report["metric"] == "miou" else "Agreement with") + " the frozen model's clean answers"
+def op_rows(report: Report, most: int) -> Rows:
+    """The slowest ops, for one frame."""
+    ops = sorted(report["ops"], key=lambda op: -op["seconds"])[:most]
+    found = [[op["layer"], op["phase"], op["kind"], op["shape"], f"{1000 * op['seconds']:.2f}"] for op in ops]
+    return [["Slowest ops", "Pass", "Kind", "Shape", "ms"], *found]
 
 
-def eval_rows(report: Report) -> Rows:
-    """A column for each method. The first is the frozen model, which the gains are over."""
-    methods = report["methods"]
-
-    def scores(title: str, results: list[Report]) -> list[str]:
-        gained = [f"{result['score']:.1f} ({result['gain']:+.1f})" for result in results[1:]]
-        return [title, f"{results[0]['score']:.1f}", *gained]
-
-    intervals = ["{:+.1f} to {:+.1f}".format(*method["gain_interval"]) for method in methods[1:]]
-    return [
-        ["Condition", *(method["name"] for method in methods)],
-        *(scores(name, [method["conditions"][n] for method in methods]) for n, name in enumerate(report["conditions"])),
-        scores("Mean", methods),
-        ["95% interval of the gain", MISSING, *intervals],
-        ["Frames back-propagated", *(f"{method['backward_share']:.0%}" for method in methods)],
-        ["Frames a second", *(number(method["frames_per_second"]) for method in methods)],
-        ["Peak memory", *(mib(method["peak_bytes"]) for method in methods)],
-    ]
+def kind_rows(report: Report) -> Rows:
+    """Milliseconds a frame, with a row for each kind of op and a column for each pass."""
+    phases = list(dict.fromkeys(op["phase"] for op in report["ops"]))
+    kinds: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    for op in report["ops"]:
+        for kind in (op["kind"], "All"):
+            kinds[kind][op["phase"]] += 1000 * op["seconds"]
+    ranked = sorted(kinds, key=lambda kind: (kind == "All", -kinds[kind].total()))
+    found = [[kind, *(f"{kinds[kind][p]:.2f}" if p in kinds[kind] else MISSING for p in phases)] for kind in ranked]
+    return [["Time by op, ms a frame", *map(str.capitalize, phases)], *found]

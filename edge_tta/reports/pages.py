@@ -2,33 +2,35 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from importlib import resources
 
 from edge_tta_runtime.sizes import MIB
 
 from .. import __version__
-from . import charts, figures
+from . import charts, comparisons, figures, runs
 from .charts import Mark, Segment, Series
-from .figures import Report, mib, number
-from .markup import Markup, details, section, table, tag, tiles
+from .figures import Report, counted, mib, number, share
+from .markup import Markup, details, join, section, table, tag, tiles
 
 _HEAD = Markup(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
     """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
 )
+_MOST_BARS = 12
 Content = tuple[str, str, list[Markup]]  # the title, the finding in a sentence, and the sections
 
 
-def _budget(runs: Sequence[Report]) -> Markup:
+def _budget(done: Sequence[Report]) -> Markup:
     """Planned bytes by use, over the measured peak, for each run."""
-    shades = {key: charts.colour(n) for n, key in enumerate(figures.part_keys(runs))}
-    used = max(max(run["planned_bytes"], run["peak_bytes"]) for run in runs)
+    shades = {key: charts.colour(n) for n, key in enumerate(figures.part_keys(done))}
+    used = max(max(run["planned_bytes"], run["peak_bytes"]) for run in done)
     # A ceiling far above what was used would leave the bars too small to read.
-    limits = [run["ceiling_bytes"] if run["ceiling_bytes"] < 3 * used else 0 for run in runs]
+    limits = [run["ceiling_bytes"] if run["ceiling_bytes"] < 3 * used else 0 for run in done]
     full = max(used, *limits) / MIB
     groups = []
-    for run, limit_bytes in zip(runs, limits, strict=True):
+    for run, limit_bytes in zip(done, limits, strict=True):
         parts, limit = run["plan"]["parts"], limit_bytes / MIB or None
         planned = [Segment(figures.part_name(key), parts.get(key, 0) / MIB, shade) for key, shade in shades.items()]
         measured = [Segment("Measured peak", run["peak_bytes"] / MIB, "measured")]
@@ -36,8 +38,8 @@ def _budget(runs: Sequence[Report]) -> Markup:
             charts.bar("Planned", planned, full, mib(sum(parts.values())), limit),
             charts.bar("Measured", measured, full, mib(run["peak_bytes"]), limit),
         ]
-        groups.append(charts.group(f"With {_ceiling_name(run)}" if len(runs) > 1 else "", bars))
-    sizes = runs[0]["plan"]["parts"] if len(runs) == 1 else {}
+        groups.append(charts.group(f"With {_ceiling_name(run)}" if len(done) > 1 else "", bars))
+    sizes = done[0]["plan"]["parts"] if len(done) == 1 else {}
     keys = [
         (figures.part_name(key) + (f", {mib(sizes[key])}" if sizes else ""), shade) for key, shade in shades.items()
     ]
@@ -76,16 +78,36 @@ def _trend(points: list[charts.Point]) -> list[charts.Point]:
     return [(x, sum(y for _, y in near) / len(near)) for (x, _), near in zip(points, around, strict=True)]
 
 
-def _confidence(run: Report) -> Markup:
+def _adaptation(run: Report, title: str = "Adaptation") -> Markup:
     history = run["history"]
-    points = [(point["frames"], 100 * point["confidence"]) for point in history]
-    series = [Series("Confidence", points, "c8"), Series("Its trend", _trend(points), "c0")]
-    drawn = [charts.lines(series, "Frame", "Confidence, %", _marks(run), y_top=100)]
+
+    def trace(key: str, scale: float = 100) -> list[charts.Point]:
+        return [(point["frames"], scale * point[key]) for point in history]
+
+    adapted = [Series("Answered by the adapted model", trace("adapted"), "c0", "area")]
+    drawn = [charts.lines(adapted, "Frame", "Frames answered by the adapted model, %", _marks(run), y_top=100)]
+    note = ""
+    if any(point["confidence"] for point in history):  # a task may have none
+        series = [
+            Series("Confidence", trace("confidence"), "c8"),
+            Series("Its trend", _trend(trace("confidence")), "c0"),
+        ]
+        drawn.append(charts.lines(series, "Frame", "Confidence, %", y_top=100))
+        note = "Confidence is the model's own. It is not accuracy, which edge-tta eval measures."
     if run["updates"]:
-        updates = [Series("Updates so far", [(point["frames"], point["updates"]) for point in history], "c2", "area")]
+        updates = [Series("Updates so far", trace("updates", 1), "c2", "area")]
         drawn.append(charts.lines(updates, "Frame", "Optimiser steps"))
-    note = "The model's own confidence in its answers. It is not accuracy, which edge-tta eval measures."
-    return section("Confidence and adaptation", note, *drawn)
+    return section(title, note, *drawn)
+
+
+def _found(run: Report) -> list[Markup]:
+    found = list(run["found"].items())[:_MOST_BARS]
+    if not found:
+        return []
+    bars = [charts.bar(name, [Segment(name, count, "c0")], found[0][1], f"{count:,}") for name, count in found]
+    note = "Each thing counts once in every frame that it was found in."
+    note += f" These are the commonest of {len(run['found']):,} classes." * (len(run["found"]) > _MOST_BARS)
+    return [section("What was found", note, tag("div", *bars, class_="named"))]
 
 
 def _layers(run: Report, under: str = "") -> list[Markup]:
@@ -108,47 +130,48 @@ def _events(run: Report) -> list[Markup]:
     events, total = run["events"], sum(run["event_counts"].values())
     if not events:
         return []
-    rows = [[f"{event['frame']:,}", event["kind"].replace("_", " "), event["message"]] for event in events]
+    rows = [[f"{event['frame']:,}", runs.event_name(event), event["message"]] for event in events]
     listed = table([["Frame", "Event", "Detail"], *rows], "text")
     note = f"The last {len(events)} of {total:,}." if total > len(events) else ""
     return [section("Events", note, details("Show them all", listed) if len(events) > 12 else listed)]
 
 
 def _run(run: Report) -> Content:
-    peak, ceiling = mib(run["peak_bytes"]), mib(run["ceiling_bytes"])
-    finding = (
-        f"{run['model']} answered {run['frames']:,} frames with the method {run['method']}. Memory peaked at {peak}"
-    )
+    peak, ceiling, frames = mib(run["peak_bytes"]), mib(run["ceiling_bytes"]), run["frames"]
+    finding = f"The run ended in an error: {run['error'].rstrip('.')}. " if run.get("error") else ""
+    finding += f"{run['model']} answered {counted(frames, 'frame')} with the method {run['method']}. "
+    finding += f"Memory peaked at {peak}"
     if run["ceiling_is_explicit"]:
         finding += f", {'under' if run['peak_bytes'] <= run['ceiling_bytes'] else 'OVER'} its ceiling of {ceiling}"
-    latency = run["latency_ms"]
-    counted = "the whole process" if run["scope"] == "process" else "growth of the host program"
-    content = [
-        tiles(
-            ("Peak memory", peak, counted),
-            (
-                "Frames a second",
-                number(run["frames_per_second"]),
-                f"on {run['threads']} thread{'s' * (run['threads'] > 1)}",
-            ),
-            ("Median latency", number(latency["p50"], " ms"), f"99% within {number(latency['p99'], ' ms')}"),
-            ("Updates", f"{run['updates']:,}", f"from {run['backward_frames']:,} frames"),
-        ),
-        _budget([run]),
+    headline = [("Answered adapted", share(run["adapted_frames"], frames), f"of {counted(frames, 'frame')}")]
+    if compared := run["compared_frames"]:
+        headline.append(("Answers changed", share(run["changed_frames"], compared), f"of {compared:,} compared"))
+    if scores := runs.rehearsal(run):
+        headline.append(("Rehearsal score", scores, "before and after"))
+    headline += [
+        ("Peak memory", peak, "the whole process" if run["scope"] == "process" else "growth of the host program"),
+        ("Frames a second", number(run["frames_per_second"]), f"on {counted(run['threads'], 'thread')}"),
     ]
+    content = [tiles(*headline), section("What happened", "", table(runs.summary_rows(run), "facts"))]
+    if cameras := run.get("cameras"):
+        content.append(section("Cameras", "", table(runs.camera_rows(run))))
+        content += [_adaptation(own, f"Camera {name}") for name, own in cameras.items() if own["history"]]
+    elif run["history"]:
+        content.append(_adaptation(run))
+    content += [*_found(run), *_events(run), _budget([run])]
     if run["history"]:
-        content += [section("Memory over time", "", _memory_over_time(run)), _confidence(run)]
-    content += [*_layers(run), *_events(run), section("Details", "", table(figures.run_rows(run), "facts"))]
+        content.append(section("Memory over time", "", _memory_over_time(run)))
+    content += [*_layers(run), section("Details", "", table(runs.detail_rows(run), "facts"))]
     return "Run report", finding + ".", content
 
 
-def _speed(runs: Sequence[Report]) -> Markup:
+def _speed(done: Sequence[Report]) -> Markup:
     def point(run: Report) -> charts.Point:
         ceiling_bytes = run["ceiling_bytes"] if run["ceiling_is_explicit"] else run["planned_bytes"]
         return ceiling_bytes / MIB, run["frames_per_second"]
 
     series = [
-        Series(title, sorted(point(run) for run in runs if run["plan"]["level"] == level), charts.colour(n), "dots")
+        Series(title, sorted(point(run) for run in done if run["plan"]["level"] == level), charts.colour(n), "dots")
         for n, (level, title) in enumerate(figures.LEVELS.items())
     ]
     chart = charts.lines([one for one in series if one.points], "Ceiling, MiB", "Frames a second")
@@ -157,75 +180,84 @@ def _speed(runs: Sequence[Report]) -> Markup:
 
 
 def _profile(report: Report) -> Content:
-    runs, smallest = figures.completed(report), report["smallest_ceilings"]
+    done, smallest = figures.completed(report), report["smallest_ceilings"]
     levels = [
         (title, mib(smallest[key]), "smallest ceiling") for key, title in figures.LEVELS.items() if key in smallest
     ]
     finding = f"{report['model']} ({report['precision']}) with the method {report['method']}, on {report['source']}."
-    if runs:
-        over = sum(run["peak_bytes"] > run["ceiling_bytes"] for run in runs)
+    if done:
+        over = sum(run["peak_bytes"] > run["ceiling_bytes"] for run in done)
         finding += f" {over} of the runs went OVER the ceiling." if over else " Every run stayed under its ceiling."
     content = [tiles(*levels)]
-    if runs:
-        content.append(_budget(runs))
-        content.append(_speed(runs))
+    if done:
+        content.append(_budget(done))
+        content.append(_speed(done))
     content.append(
         section("Every ceiling", "Each column is a run of its own process.", table(figures.profile_rows(report)))
     )
-    if runs:
-        plans = [[_ceiling_name(run).removeprefix("a ceiling of "), run["plan"]["summary"]] for run in runs]
-        tightest = next((run for run in runs if run["layers"]), runs[0])
+    if done:
+        plans = [[_ceiling_name(run).removeprefix("a ceiling of "), run["plan"]["summary"]] for run in done]
+        tightest = next((run for run in done if run["layers"]), done[0])
         under = f", with {_ceiling_name(tightest)},"
         content += [
             section("What each plan gave up", "", table(plans, "facts")),
             section("Memory over time", f"The run with {_ceiling_name(tightest)}.", _memory_over_time(tightest)),
             *_layers(tightest, under),
-            _confidence(tightest),
+            _adaptation(tightest),
         ]
+    if report.get("ops"):
+        slowest = details("The slowest ops", table(figures.op_rows(report, 40)))
+        note = f"Timed apart from the runs, under this plan: {report['ops_plan']}."
+        content.append(section("Where the time goes", note, table(figures.kind_rows(report)), slowest))
     return "Memory budget", finding, content
 
 
-def _eval(report: Report) -> Content:
-    methods, metric = report["methods"], figures.metric_name(report)
+def _score_bars(report: Report) -> list[Markup]:
+    methods, scored = report["methods"], comparisons.scored(report)
     shades = ["frozen", *map(charts.colour, range(len(methods)))]
-    finding = f"{report['model']} on {report['frames']:,} frames of {report['dataset']}, in {report['order']} order."
-    if methods[1:]:
-        best = max(methods[1:], key=lambda method: method["gain"])
-        low, high = best["gain_interval"]
-        if low > 0:
-            finding += f" {best['name']} gains {best['gain']:.1f} points over the frozen model"
-            finding += f" (95% interval {low:.1f} to {high:.1f})."
-        else:
-            finding += " No method gains over the frozen model beyond sampling error."
-
-    def bars(title: str, results: list[Report]) -> Markup:
-        made = [
-            charts.bar(
-                method["name"], [Segment(method["name"], result["score"], shade)], 100, f"{result['score']:.1f}%"
-            )
-            for method, result, shade in zip(methods, results, shades, strict=False)
+    groups = [
+        [
+            (method["name"], method["conditions"][index]["score"], shade)
+            for method, shade in zip(methods, shades, strict=False)
         ]
-        return charts.group(title, made)
+        + [("no shift", clear, "c2") for clear in [methods[0]["conditions"][index]["clear_score"]] if clear is not None]
+        for index in scored
+    ]
+    full = max([100 if report["unit"] == "%" else 1e-9, *(score or 0 for group in groups for _, score, _ in group)])
 
-    conditions = [
-        bars(name, [method["conditions"][n] for method in methods]) for n, name in enumerate(report["conditions"])
+    def bar(name: str, score: float | None, shade: str) -> Markup:
+        return charts.bar(name, [Segment(name, max(score or 0, 0), shade)], full, comparisons.value(report, score))
+
+    return [
+        charts.group(report["conditions"][index], list(itertools.starmap(bar, group)))
+        for index, group in zip(scored, groups, strict=True)
     ]
-    notes = ["mean, without adaptation", *(f"{method['gain']:+.1f} points over frozen" for method in methods[1:])]
-    content = [
-        tiles(
-            *((method["name"], f"{method['score']:.1f}%", note) for method, note in zip(methods, notes, strict=True))
-        ),
-        section(f"{metric}, by condition", "Every method saw the same frames in the same order.", *conditions),
-        section("Scores and costs", "Gains over the frozen model are in brackets.", table(figures.eval_rows(report))),
-        section("Plans", "", table([[method["name"], method["plan"]] for method in methods], "facts")),
+
+
+def _eval(report: Report) -> Content:
+    methods, content = report["methods"], []
+    if caveats := comparisons.caveats(report):
+        content.append(section("How to read this", "", *(tag("p", caveat) for caveat in caveats)))
+    if bars := _score_bars(report):
+        title = comparisons.measure_title(report, next(iter(report["measures"])))
+        content.append(section(title, "Every method saw the same frames in the same order.", *bars))
+    content.append(
+        section("Figures", "", *map(table, [*comparisons.score_tables(report), comparisons.cost_rows(report)]))
+    )
+    by_class = [
+        details(report["conditions"][index], join(map(table, tables)))
+        for index in comparisons.scored(report)
+        if (tables := comparisons.class_tables(report, index))
     ]
+    content += [section("Class by class", "", *by_class)] * bool(by_class)
+    content.append(section("Plans", "", table([[method["name"], method["plan"]] for method in methods], "facts")))
     events = [
         [f"{event['frame']:,}", method["name"], event["message"]] for method in methods for event in method["events"]
     ]
     if events:
         listed = table([["Frame", "Method", "Detail"], *events], "text")
         content.append(section("Events", "", details(f"Show all {len(events)}", listed)))
-    return "Evaluation", finding, content
+    return "Evaluation", " ".join([comparisons.subject(report), *comparisons.findings(report)]), content
 
 
 def page(report: Report) -> str:

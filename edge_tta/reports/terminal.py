@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
-from . import figures
+import textwrap
+
+from . import comparisons, figures, runs
 from .figures import Report, Rows
+
+_WIDTH = 120
+_MOST_CLASS_ROWS = 48
 
 
 def printable(text: str) -> str:
@@ -19,14 +24,33 @@ def aligned(rows: Rows, numeric: bool = True) -> str:
     return "\n".join(map(printable, lines))
 
 
+def _paragraph(sentences: list[str]) -> str:
+    return "\n".join(
+        textwrap.fill(printable(each), _WIDTH, break_long_words=False, break_on_hyphens=False) for each in sentences
+    )
+
+
+def _run(report: Report) -> list[str]:
+    cameras = [aligned(runs.camera_rows(report))] if report.get("cameras") else []
+    return [aligned(runs.summary_rows(report) + runs.detail_rows(report), numeric=False), *cameras]
+
+
+def _profile(report: Report) -> list[str]:
+    title = f"{report['model']} ({report['precision']}), method {report['method']}, on {report['source']}"
+    timed = [figures.kind_rows(report), figures.op_rows(report, 5)] if report.get("ops") else []
+    return [printable(title), *map(aligned, [figures.profile_rows(report), figures.level_rows(report), *timed])]
+
+
+def _eval(report: Report) -> list[str]:
+    blocks = [*comparisons.score_tables(report), comparisons.cost_rows(report)]
+    notes = comparisons.caveats(report)
+    by_class = [rows for index in comparisons.scored(report) for rows in comparisons.class_tables(report, index)]
+    if sum(map(len, by_class)) > _MOST_CLASS_ROWS:
+        by_class, notes = [], [*notes, "For the figures of each class, write a --report."]
+    opening = _paragraph([comparisons.subject(report), *comparisons.findings(report)])
+    return [opening, *map(aligned, blocks + by_class), *[_paragraph(notes)] * bool(notes)]
+
+
 def table(report: Report) -> str:
     """The terminal's view of a report of any kind."""
-    if report["kind"] == "run":
-        return aligned(figures.run_rows(report), numeric=False)
-    if report["kind"] == "profile":
-        title = f"{report['model']} ({report['precision']}), method {report['method']}, on {report['source']}"
-        blocks = [figures.profile_rows(report), figures.level_rows(report)]
-    else:
-        title = f"{figures.metric_name(report)}, % (gain over frozen): {report['model']} on {report['dataset']}"
-        blocks = [figures.eval_rows(report)]
-    return "\n\n".join([printable(title), *map(aligned, blocks)])
+    return "\n\n".join({"run": _run, "profile": _profile, "eval": _eval}[report["kind"]](report))

@@ -23,6 +23,9 @@ def test_profile_measures_each_ceiling_and_marks_those_refused(tiny_bundle, tmp_
     assert "smallest ceiling" in refused["refused"] and "refused" in done.stdout
     assert (run["frames"], run["updates"], run["ceiling_bytes"]) == (16, 2, 128 * MIB)
     assert 40 * MIB < run["peak_bytes"] < 128 * MIB  # a process of its own: this one holds PyTorch
+    timed = {(op["phase"], op["kind"]) for op in json.loads((tmp_path / "a.json").read_text())["ops"]}
+    assert {phase for phase, kind in timed if kind == "conv"} >= {"forward"} and "backward" in dict(timed)
+    assert "Time by op" in done.stdout
     assert "Saved activations by layer" in (tmp_path / "a.html").read_text()
 
 

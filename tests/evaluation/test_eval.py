@@ -9,6 +9,7 @@ from torch import nn
 
 import edge_tta
 import stripes
+from edge_tta import reports
 from edge_tta.cli import main
 from edge_tta.evaluation import shifts
 from edge_tta.memory import system
@@ -81,18 +82,44 @@ def test_cifar_c_is_read_as_published(bundle, tmp_path):
         frozen_scores(bundle, tmp_path, shifts="fog")
 
 
-def test_footage_with_no_labels_is_scored_against_its_clean_answers(bundle, tmp_path):
-    clip = write_video(tmp_path / "clip.mp4", np.repeat(IMAGES[:8], 12, axis=0))
-    report = edge_tta.evaluate(bundle, clip, shifts="clean,contrast:5", threads=1)
-    frozen, auto = ([part["score"] for part in method["conditions"]] for method in report["methods"])
-    assert (report["labelled"], report["order"], report["frames"]) == (False, "filmed", 192)
-    assert frozen[0] == 100 and auto[1] > frozen[1]
+def test_a_clear_clip_goes_through_the_camera_and_is_scored_against_its_own_answers(bundle, tmp_path):
+    clip = write_video(tmp_path / "clip.mp4", np.repeat(IMAGES[:8], 6, axis=0))
+    report = edge_tta.evaluate(bundle, clip, "norm", frames=20, threads=1)
+    assert (report["labelled"], report["simulated"], report["order"]) == (False, True, "fixed")
+    assert report["conditions"] == ["clean", "night:3", "fog:3", "smear:3"] and report["frames"] == 7 * 20
+    clean, *shifted = report["methods"][0]["conditions"]
+    assert clean["score"] is None and {own["clear_score"] for own in shifted} == {100}
+    assert report["methods"][0]["score"] == pytest.approx(np.mean([own["score"] for own in shifted]))
+    assert "simulated" in reports.table(report)
 
 
-@pytest.mark.parametrize("order", ["video", "narrow", "still", "dirichlet", "gradual"])
+def test_with_no_labels_and_no_shift_only_changed_answers_are_counted(bundle):
+    with edge_tta.load(bundle, "norm", batch_size=8, threads=1, compare=True) as adapter:
+        changed = sum(result.class_id != result.frozen.class_id for result in adapter.stream(faint(4)))
+    report = edge_tta.evaluate(bundle, faint(4), {"norm": {"batch_size": 8}}, shifts="clean", order="filmed", threads=1)
+    norm = report["methods"][1]
+    assert (norm["score"], norm["gain"], norm["changed_frames"]) == (None, None, changed) and changed
+    assert f"norm changed {changed} of 60 answers" in reports.table(report)
+
+
+def test_labelled_data_is_scored_as_it_is_with_each_class_apart(bundle):
+    report = edge_tta.evaluate(bundle, (faint(4), LABELS), "frozen", threads=1)
+    (condition,) = report["methods"][0]["conditions"]
+    assert (report["simulated"], condition["name"], condition["score"]) == (False, "clean", true_accuracy(faint(4)))
+    assert [sum(condition["confusion"][str(n)].values()) for n in range(6)] == np.bincount(LABELS).tolist()
+
+
+def test_a_folder_of_a_class_that_the_model_lacks_is_refused_unless_classes_are_chosen(bundle, tmp_path):
+    write_folders(tmp_path, IMAGES, lambda label: "zebra" if label == 5 else str(label))
+    done = command(bundle, tmp_path, "--method=frozen")
+    assert done.exit_code == 2 and "zebra" in done.output and "--classes" in done.output
+    assert frozen_scores(bundle, tmp_path, classes="0,1") == {"clean": 100}
+
+
+@pytest.mark.parametrize("order", ["video", "narrow", "still", "dirichlet", "gradual", "belt"])
 def test_every_order_runs_on_unlabelled_arrays(bundle, order):
     report = edge_tta.evaluate(bundle, IMAGES, "frozen", shifts="snow", order=order, frames=40, laps=2, threads=1)
-    assert report["frames"] == 80 and report["methods"][0]["gain_interval"] == [0, 0]
+    assert report["frames"] == (200 if order == "belt" else 80) and report["methods"][0]["gain_interval"] == [0, 0]
 
 
 class Brightest(nn.Module):
@@ -135,7 +162,8 @@ def test_of_several_inputs_only_the_chosen_one_is_shifted(tmp_path):
         (["--method", "magic"], "no method 'magic'"),
         (["--set", "rho=1"], "suits none"),
         (["--classes", "5-2"], "ranges"),
-        (["--classes", "77"], "no frame of the classes"),
+        (["--classes", "77"], "has no class '77'"),
+        (["--onset", "5"], "fixed and belt"),
         (["--report", "out.txt"], ".html or .json"),
     ],
 )

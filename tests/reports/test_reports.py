@@ -1,11 +1,13 @@
 import json
+from dataclasses import replace
 from html.parser import HTMLParser
 
 import numpy as np
 import pytest
 
 import toy
-from edge_tta import Adapter, InputError, reports
+from edge_tta import Adapter, InputError, reports, tasks
+from edge_tta.evaluation import results, scores
 from edge_tta.reports import charts
 
 HOSTILE = '<script>alert("x")</script>\x1b[2J'
@@ -26,19 +28,32 @@ def profile_report():
     return {**run, "kind": "profile", "source": HOSTILE, "runs": [refused, run]}
 
 
-def eval_report():
-    def method(name, score, gain):
-        scores = {"score": score, "gain": gain, "gain_interval": [gain - 2, gain + 2]}
-        costs = {"backward_share": 0.25, "frames_per_second": 50, "peak_bytes": 1 << 27, "plan": "a plan", "events": []}
-        return {**scores, **costs, "name": name, "conditions": [{**scores, "name": "fog"}]}
+def eval_report(*hits):
+    """Of a classifier whose frozen model is right in 8 frames of 20, with a condition for each count of `auto`'s."""
+    score = scores.of(tasks.of(replace(toy.INFO, labels=("a", "b", HOSTILE))))
 
-    about = {"model": "toy", "dataset": HOSTILE, "order": "video", "metric": "accuracy", "labelled": True, "frames": 9}
-    return {
-        **about,
-        "kind": "eval",
-        "conditions": ["fog"],
-        "methods": [method("frozen", 40, 0), method("auto", 55.5, 15.5)],
-    }
+    def right(count):
+        return [(2, 2 if frame < count else 0) for frame in range(20)]
+
+    tallies = [
+        results.Tallies(name, [right(8), right(count)], [0, abs(count - 8)], 20, range(20), [False] * 20, right(20))
+        for name, count in zip(("fog", "night"), hits or [17], strict=False)
+    ]
+    costs = {"backward_share": 0.25, "frames_per_second": 50, "peak_bytes": 1 << 27, "plan": "a plan", "events": []}
+    found = zip(("frozen", "auto"), results.compare(score, tallies), strict=True)
+    about = {"model": "toy", "dataset": HOSTILE, "order": "video", "labelled": True, "simulated": True, "frames": 20}
+    about |= {"kind": "eval", "measures": score.measures, "unit": "%", "conditions": [each.name for each in tallies]}
+    return {**about, "methods": [{"name": name, **costs, **own} for name, own in found]}
+
+
+def cameras_report():
+    gate = {**run_report(), "gauges": {"rehearsal_before": 0.41, "rehearsal_after": 0.88}, "dropped_frames": 7}
+    return {**gate, "cameras": {HOSTILE: gate, "idle": run_report(0)}, "error": HOSTILE, "left_out": {HOSTILE: 2}}
+
+
+def texts(report, folder):
+    reports.write(folder / "report.html", report)
+    return " ".join(reports.table(report).split()), Page((folder / "report.html").read_text()).text
 
 
 class Page(HTMLParser):
@@ -54,7 +69,7 @@ class Page(HTMLParser):
         self.text += data
 
 
-@pytest.mark.parametrize("make", [run_report, lambda: run_report(0), profile_report, eval_report])
+@pytest.mark.parametrize("make", [run_report, lambda: run_report(0), cameras_report, profile_report, eval_report])
 def test_a_page_fetches_nothing_and_keeps_names_as_text(tmp_path, make):
     reports.write(tmp_path / "report.HTML", make())
     page = Page((tmp_path / "report.HTML").read_text())
@@ -62,7 +77,7 @@ def test_a_page_fetches_nothing_and_keeps_names_as_text(tmp_path, make):
     assert not any(tag == "script" or {"src", "href"} & set(attributes) for tag, attributes in page.elements)
 
 
-@pytest.mark.parametrize("make", [run_report, lambda: run_report(0), profile_report, eval_report])
+@pytest.mark.parametrize("make", [run_report, lambda: run_report(0), cameras_report, profile_report, eval_report])
 def test_a_table_lets_no_escape_sequence_reach_the_terminal(make):
     table = reports.table(make())
     assert "alert" in table and "\x1b" not in table
@@ -70,14 +85,34 @@ def test_a_table_lets_no_escape_sequence_reach_the_terminal(make):
 
 def test_the_eval_table_sets_methods_side_by_side():
     rows = [line.split() for line in reports.table(eval_report()).splitlines()]
-    assert ["Condition", "frozen", "auto"] in rows and ["fog", "40.0", "55.5", "(+15.5)"] in rows
+    assert ["fog", "100.0", "40.0", "85.0", "(+45.0)"] in rows and ["fog,", "Accuracy", "75%"] in rows
 
 
-def test_a_gain_within_sampling_error_is_not_claimed(tmp_path):
-    report = eval_report()
-    report["methods"][1]["gain_interval"] = [-1, 30]
-    reports.write(tmp_path / "report.html", report)
-    assert "No method gains" in (tmp_path / "report.html").read_text()
+@pytest.mark.parametrize(
+    ("hits", "words"),
+    [
+        ([17], "auto is better than the frozen model: it gains 45.0 points"),
+        ([8], "auto is within sampling error"),
+        ([1], "auto is WORSE than the frozen model: it loses 35.0 points"),
+        ([20, 3], "But it is WORSE under night, where it loses 25.0 points"),
+    ],
+)
+def test_the_headline_says_which_way_it_went(tmp_path, hits, words):
+    assert all(words in text for text in texts(eval_report(*hits), tmp_path))
+
+
+def test_a_run_s_report_opens_with_what_adaptation_did(tmp_path):
+    report = cameras_report() | {"cameras": None, "error": None, "adapted_frames": 2, "compared_frames": 3}
+    report |= {"changed_frames": 1, "event_counts": {"change": 1}, "kernel_limit_bytes": None}
+    report["events"] = [{"frame": 1, "kind": "change", "message": "dusk"}]
+    for point, adapted in zip(report["history"], (0, 1, 1), strict=True):
+        point.update(adapted=adapted, confidence=0)
+    table, page = texts(report, tmp_path)
+    assert table.startswith("Conditions changed 1 time, at frame 1 Adapted 2 of 3 frames: 1 to 2 Changed 1 of 3")
+    assert all(
+        words in text for words in ("41% to 88%", "3 b", "no kernel limit", "7 dropped") for text in (table, page)
+    )
+    assert "Confidence" not in page
 
 
 def test_a_line_is_drawn_where_its_axes_say():

@@ -40,8 +40,8 @@ class Sensor:
         clear = _TO_LINEAR.take(pixels.transpose(2, 0, 1))
         light = self._effect(shift)(clear, severity, self._frame) if shift and severity > 0 else clear
         # The clear frame was exposed as its own camera saw fit, so its mean is what the meter aims for.
-        aim, metered = (float(image[:, ::4, ::4].mean()) + 1e-6 for image in (clear, light))
-        self._gain *= (min(aim / metered, _MOST_GAIN) / self._gain) ** _EXPOSURE_RATE
+        aim, metered = (float(image.mean()) + 1e-6 for image in (clear, light))
+        self._gain *= (min(aim / metered, _MOST_GAIN) / self._gain) ** (_EXPOSURE_RATE if self._frame else 1)
         self._frame += 1
 
         start = self._rng.integers(light.size)

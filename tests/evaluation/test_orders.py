@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 
-from edge_tta.evaluation import scores
 from edge_tta.evaluation.orders import ORDERS, faded
 
 ITEMS = np.arange(2000)
@@ -35,20 +34,3 @@ def test_a_gradual_shift_comes_on_holds_and_clears():
     strengths = [shot.strength for shot in faded(shots("filmed", 100))]
     assert strengths[0] < 0.05 and strengths[50] == 1 and strengths[-1] < 0.05
     assert np.abs(np.diff(strengths)).max() < 0.06
-
-
-def test_miou_matches_a_worked_example_with_a_void_pixel_and_a_half_size_answer():
-    truth, answer = np.array([[0, 0, 0, 1], [0, 255, 1, 1]]), np.array([[0, 1]])
-    tallies = [{0: scores.tally(answer, truth, classes=3)}]
-    assert scores.compare(["day"], tallies, tallies)["score"] == pytest.approx(100 * (3 / 4 + 3 / 4) / 2)
-
-
-def test_the_interval_is_paired_and_matches_the_normal_approximation():
-    rng = np.random.default_rng(0)
-    frozen = rng.random(2000) < 0.5
-    method = frozen ^ (rng.random(2000) < 0.1)
-    sides = [[{i: scores.tally(hit, np.array(True), 2) for i, hit in enumerate(side)}] for side in (method, frozen)]
-    result, gains = scores.compare(["fog"], *sides), 100 * (method.astype(float) - frozen)
-    assert result["gain"] == pytest.approx(gains.mean())
-    reach = 1.96 * gains.std() / np.sqrt(len(gains))
-    assert result["gain_interval"] == pytest.approx([gains.mean() - reach, gains.mean() + reach], abs=0.15 * reach)
