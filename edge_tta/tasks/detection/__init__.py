@@ -77,8 +77,7 @@ class Detection(Task):
     def result(self, logits: Array, geometry: Geometry) -> Result:
         threshold = boxes.THRESHOLD if self.settings.threshold is None else self.settings.threshold
         found = boxes.decode(self.head, logits, threshold, self.settings.iou, self._most, self.wanted)
-        found = found._replace(corners=geometry.to_frame(found.corners, self.head.size))
-        found = found.take((found.corners[:, 2:] > found.corners[:, :2]).all(axis=1))  # not wholly in the padding
+        found = found._replace(corners=geometry.to_frame(found.corners, self.head.size)).with_area()
         return Result(
             confidence=float(found.scores.max(initial=0)),
             boxes=found.corners,

@@ -30,6 +30,9 @@ class Boxes(NamedTuple):
     def take(self, which: Array | slice) -> Boxes:
         return Boxes(*(field[which] for field in self))
 
+    def with_area(self) -> Boxes:
+        return self.take((self.corners[:, 2:] > self.corners[:, :2]).all(axis=1))
+
     def suppressed(self, iou: float, most: int) -> Boxes:
         if not len(self.rows):
             return self
@@ -80,7 +83,7 @@ def decode(
 
 def select(head: Head, candidates: Boxes, iou: float | None = None, most: int = MAX_BOXES) -> Boxes:
     """The candidates that stand for an object each."""
-    candidates = candidates.take(np.isfinite(candidates.corners).all(axis=1))
+    candidates = candidates.take(np.isfinite(candidates.corners).all(axis=1)).with_area()
     if iou is None and not head.nms:
         return candidates.take(slice(most))
     return candidates.suppressed(IOU if iou is None else iou, most)
