@@ -122,7 +122,7 @@ def test_other_detectors_are_refused_by_name():
 
     backbone = nn.Conv2d(3, 4, 1)
     backbone.out_channels = 4
-    with pytest.raises(InputError, match="not RetinaNet.*--task package.module:Class"):
+    with pytest.raises(InputError, match=r"not RetinaNet.*--task package.module:Class"):
         resolve(RetinaNet(backbone, 2))
 
 

@@ -115,7 +115,7 @@ def test_free_sides_take_the_size_of_the_metadata_or_of_the_caller(tmp_path):
     model.metadata_props.add(key="imgsz", value="[64, 96]")
     path = graphs.saved(model, tmp_path / "free.onnx")
     assert resolve(path).inputs[0].shape == (64, 96, 3)
-    with pytest.raises(InputError, match="multiples of 16. Give --size 64x96"):
+    with pytest.raises(InputError, match=r"multiples of 16. Give --size 64x96"):
         resolve(path, size=(60, 90))
 
 
@@ -142,7 +142,7 @@ def test_an_unknown_head_is_refused_with_the_mend(tmp_path, model, message):
 def test_a_classifier_is_left_alone_unless_it_is_called_a_detector(tmp_path):
     path = graphs.saved(graphs.folded(), tmp_path / "classifier.onnx")
     assert resolve(path, **graphs.PIXELS).task is None
-    with pytest.raises(InputError, match="--task package.module:Class"):
+    with pytest.raises(InputError, match=r"--task package.module:Class"):
         edge_tta.export(path, tmp_path / "model.etta", task="detect", **graphs.PIXELS)
 
 
