@@ -1,5 +1,6 @@
 """Small detectors of each library: boxes, raw outputs and gradients against the library's own."""
 
+import importlib
 import sys
 import types
 
@@ -141,7 +142,7 @@ def ultralytics_model(monkeypatch, tmp_path):
         model = settled(library.DetectionModel(design, verbose=False))
         for name, layer in model.model[-1].named_modules():
             if "cv3" in name and getattr(layer, "out_channels", 0) == 3:
-                nn.init.constant_(layer.bias, -2)
+                nn.init.constant_(layer.bias, -1.3)
         torch.save({"model": None, "ema": model, "train_args": {"imgsz": list(SIZE)}}, tmp_path / "best.pt")
         return model, tmp_path / "best.pt"
 
@@ -167,7 +168,9 @@ def test_wrapped_yolos_give_their_librarys_boxes(ultralytics_model, generation):
     with edge_tta.wrap(path, "frozen") as adapter, torch.no_grad():
         found, output = adapter(PIXELS), model(as_tensor(adapter.info))[0]
     if generation == "v8":
-        output = sys.modules["ultralytics.utils.nms"].non_max_suppression(output, 0.25, 0.45, max_time_img=1e9)
+        output = importlib.import_module("ultralytics.utils.nms").non_max_suppression(
+            output, 0.25, 0.45, max_time_img=1e9
+        )
     rows = output[0][output[0][:, 4] > 0.25].numpy()
     check_boxes(found, rows[:, :4], rows[:, 4], rows[:, 5])
 
