@@ -160,6 +160,7 @@ def test_every_format_gives_the_same_boxes_by_its_file_or_its_folder(score, tmp_
         (as_voc, "Annotations/1.xml", "</annotation>", "", r"1\.xml as PASCAL VOC"),
         (as_yolo, "valid/labels/1.txt", "\n0 ", "\n0 50 60 32 32\n0 ", r"1\.txt, line 3.*fractions"),
         (as_yolo, "valid/labels/1.txt", "\n0 ", "\n2 ", "no class 2"),
+        (as_mot, "gt/gt.txt", "1,0,0.0", "1,0,about 0", "line 1.*not a number"),
         (as_mot, "gt/gt.txt", "1,7,-20", "0,7,-20", "line 9.*counted from 1"),
         (as_mot, "gt/gt.txt", "1,7,-20", "1,7,700", "line 9.*192x128"),
     ],

@@ -61,7 +61,7 @@ def test_always_pass_scores_95_and_is_shown_up_by_class():
     [
         "file,labels\na.png,scratch;deep dent\nb.png,\n",
         'file,labels\na.png,"Scratch, deep_dent"\nb.png,\n',
-        "file,tags\na.png,0 1\nb.png,\n",
+        "file,seen by,tags\na.png,Ann,0 1\nb.png,Bo,\n",
         "file;rust;Deep dent;scratch\na.png;0;1;TRUE\nb.png;0;0;0\n",
     ],
 )
@@ -75,6 +75,19 @@ def test_f1_reads_lists_or_columns_and_matches_a_worked_example(tmp_path, text):
 def test_a_label_that_the_model_lacks_is_named_with_its_line(tmp_path):
     with pytest.raises(InputError, match=r"line 3: the model has no class 'crack'.*--classes"):
         score_of("multilabel", (2,), ["a", "b"]).read(table(tmp_path, "file,labels\na.png,a\nb.png,crack\n"), None)
+
+
+@pytest.mark.parametrize(
+    ("task", "text", "words"),
+    [
+        ("multilabel", "file,a,crack\na.png,1,0\nb.png,0,1\n", "column 'crack'"),
+        ("regress", 'file,a,b\na.png,"1,234",2\n', "line 2: the comma in 1,234"),
+        ("regress", "file,a\na.png,1\n", "line 2: give 2 numbers"),
+    ],
+)
+def test_a_table_that_could_be_misread_is_refused(tmp_path, task, text, words):
+    with pytest.raises(InputError, match=words):
+        score_of(task, (2,), ["a", "b"]).read(table(tmp_path, text), None)
 
 
 def test_a_smaller_error_is_a_gain_and_columns_go_by_name(tmp_path):

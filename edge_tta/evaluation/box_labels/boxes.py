@@ -173,18 +173,20 @@ class ImageIndex:
 
 
 def number_rows(path: Path) -> list[tuple[str, list[float]]]:
-    """Each line's place and numbers. Lines with no number in front, above the first that has one, are a heading."""
+    """Each line's place and numbers. Lines of words above the first line of numbers are a heading."""
     rows: list[tuple[str, list[float]]] = []
     for number, line in enumerate(read_text(path).splitlines(), 1):
-        line = line.partition("#")[0].replace('"', "")
+        line = line.partition("#")[0].replace('"', "").strip(" \t,;")
         # Commas stand between numbers, unless something else does: then they are decimal points.
-        cells = line.split(",") if not re.search(r"[^\s,]\s+[^\s,]|;", line) else re.split(r"[\s;]", line)
-        cells = [cell.strip().replace(",", ".") for cell in cells if cell.strip()]
-        if not cells or (not rows and not any(_NUMBER.fullmatch(cell) for cell in cells[:2])):
+        cells = re.split(r"\s*;\s*|\s+" if re.search(r"[^\s,]\s+[^\s,]|;", line) else ",", line)
+        cells = [cell.strip().replace(",", ".") for cell in cells]
+        is_number = [bool(_NUMBER.fullmatch(cell)) for cell in cells]
+        if not line or (not rows and not line[0].isdecimal() and sum(is_number) < 3):
             continue
-        if wrong := [cell for cell in cells if not _NUMBER.fullmatch(cell)]:
+        if not all(is_number):
+            wrong = cells[is_number.index(False)]
             raise InputError(
-                f"{path}, line {number}: {wrong[0]!r:.40} is not a number. Write only numbers, as the format has"
+                f"{path}, line {number}: {wrong!r:.40} is not a number. Write only numbers, as the format has"
             )
         rows.append((f"{path}, line {number}", list(map(float, cells))))
     return rows

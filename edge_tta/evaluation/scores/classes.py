@@ -20,6 +20,7 @@ from ...tasks import Result
 from .base import TABLE_SUFFIXES, Labelled, Pooled, Score, mean_ratio
 
 _SYNSET = re.compile(r"n\d{8}")
+_LIST_TITLES = ("label", "labels", "tags", "classes")
 _YES_OR_NO = {"1": True, "true": True, "yes": True, "x": True, "0": False, "false": False, "no": False, "": False}
 
 
@@ -115,10 +116,22 @@ class F1(Score):
 
     def read(self, data: Path, annotations: Path | None) -> Labelled | None:
         found = super().read(data, annotations)
-        if found and found.labels is not None:  # a class that the table has no column for is not scored
+        if found and found.labels is not None:
+            self._check_columns(annotations or data)
+            # A class that the table has no column for is not scored.
             covered = np.flatnonzero(np.asarray(found.labels)[0] >= 0).tolist()
             self.classes = [number for number in covered if number in self.classes or not self.classes]
         return found
+
+    def _check_columns(self, table: Path) -> None:
+        listing = tables.read_listing(table)
+        known = [title for title in listing.header if self._number(title) is not None]
+        for title, cells in zip(listing.header, zip(*listing.cells, strict=True), strict=False):
+            if known and title not in known and set(cells) - {""} == {"0", "1"} and not self.classes:
+                raise InputError(
+                    f"{table} has a column {title!r}, and the model has no such class. "
+                    "Rename it, or choose the classes to score with --classes"
+                )
 
     def label(self, cells: list[str], header: list[str], folder: Path) -> Array:
         """From a column for each class, or from the names of the classes that are present."""
@@ -126,6 +139,8 @@ class F1(Score):
         columns.pop(None, None)
         if not columns and len(self.names) == 1 and cells[0].lower() in _YES_OR_NO:
             columns = {0: cells[0]}
+        if not columns and (listed := [n for n, title in enumerate(header) if title.lower() in _LIST_TITLES]):
+            cells = [cell for n, cell in enumerate(cells) if n in listed or not any(header[n : n + 1])]
         label = np.full(len(self.names), -1 if columns else 0, np.int8)
         for number, cell in columns.items():
             if (answer := _YES_OR_NO.get(re.sub(r"[.,]0+$", "", cell.lower()))) is None:

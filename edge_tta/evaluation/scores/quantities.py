@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar
@@ -43,6 +44,15 @@ def _on_input(planes: Array, geometry: Geometry, shape: tuple[int, ...], outside
 
 def _read_plane(path: Path, geometry: Geometry) -> Array:
     return sources.read_mask(path, Input("label", (geometry.height, geometry.width, 1), resize="stretch"))
+
+
+def _quantity(cell: str) -> float:
+    if re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", cell):
+        raise ValueError(f"the comma in {cell} could mark thousands or decimals. Write it with no comma, or a point")
+    try:
+        return float(cell.replace(",", ".") or "nan")
+    except ValueError:
+        raise ValueError(f"{cell!r:.40} is not a number. Write it plainly, or leave the cell empty") from None
 
 
 class MeanIoU(Score):
@@ -100,8 +110,7 @@ class AbsoluteError(Score):
 
     def label(self, cells: list[str], header: list[str], folder: Path) -> Array | Path:
         if self.task.dense:
-            file = folder / cells[0].replace("\\", "/")
-            if not file.is_file():
+            if not (file := folder / cells[0].replace("\\", "/")).is_file():
                 raise ValueError(f"there is no file {cells[0]!r}. Give each image's map, as an .npy file or a PNG")
             return file
         titles, names = [title.casefold() for title in header], [name.casefold() for name in self.names]
@@ -109,7 +118,7 @@ class AbsoluteError(Score):
             cells = [cells[titles.index(name)] for name in names]
         if len(cells) < len(names) or any(cells[len(names) :]):
             raise ValueError(f"give {len(names)} numbers, in order or in columns headed {', '.join(self.names[:8])}")
-        return np.array([float(cell.replace(",", ".") or "nan") for cell in cells[: len(names)]])
+        return np.array([_quantity(cell) for cell in cells[: len(names)]])
 
     def truth(self, label: Any, geometry: Geometry) -> Array:
         shape, source = self.task.shape, label if isinstance(label, Path) else "a label"
