@@ -68,10 +68,10 @@ def _column(header: Sequence[str], names: Sequence[str]) -> int | None:
     return next((place for name in names for place, cell in enumerate(header) if _plain(cell) == name), None)
 
 
-def _table(path: PathLike, names: Sequence[str]) -> tuple[list[str], dict[int, list[str]]]:
+def _table(path: PathLike, names: Sequence[str], marks: str = "\t;,|") -> tuple[list[str], dict[int, list[str]]]:
     """The header, if an early row has one of `names`, and the rows beneath it by line. No column is empty."""
     text = read_text(path).removeprefix("sep=")
-    delimiter = max("\t;,|", key=lambda mark: sum(mark in line for line in text.split("\n", 200)[:200]))
+    delimiter = max(marks, key=lambda mark: sum(mark in line for line in text.split("\n", 200)[:200]))
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     try:
         read = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
@@ -106,6 +106,8 @@ def _json_labels(path: PathLike) -> Any:
 
 def _table_labels(path: PathLike) -> list[str]:
     header, lines = _table(path, _NAMES)
+    if header[1:] and not any(header[1:]):  # one column, whose names hold what looked like a delimiter
+        header, lines = _table(path, _NAMES, "\x1f")
     rows, name, number = list(lines.values()), _column(header, _NAMES), _column(header, _NUMBERS)
     if name is None and min(len(rows), len(rows and rows[0])) <= 1:  # one row, or one column
         return [cell for row in rows for cell in row]
@@ -132,7 +134,7 @@ def read_labels(path: PathLike) -> tuple[str, ...]:
     names = {".json": _json_labels, ".csv": _table_labels, ".tsv": _table_labels}.get(suffix(path), _line_labels)(path)
     if not (isinstance(names, list) and names and all(isinstance(name, str) and name for name in names)):
         raise InputError(f"{path} holds no class names, or an empty one. Write one on each line, or a JSON list")
-    return tuple(names)
+    return tuple(" ".join(name.split()) for name in names)
 
 
 def class_finder(labels: Sequence[str]) -> Callable[[str], int | None]:

@@ -33,6 +33,7 @@ def folder(tmp_path):
         ("a.csv", 'cat\n"great white shark, man-eater"\nchien é\n'),
         ("a.csv", 'Label\ncat\n"great white shark, man-eater"\nchien é\n'),
         ("a.csv", "sep=;\nMy classes;\n\nID;Name\n2;chien é\n0;cat\n1;great white shark, man-eater\n;\n"),
+        ("a.csv", "label\ncat\ngreat white shark, man-eater\nchien\u00a0é\n"),
         ("a.tsv", "1\tcat\n2\tgreat white shark, man-eater\n3\tchien é\n"),
         ("a.json", '["cat", "great white shark, man-eater", "chien é"]'),
         ("a.json", '{"id2label": {"2": "chien é", "0": "cat", "1": "great white shark, man-eater"}}'),
