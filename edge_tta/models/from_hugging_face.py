@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import copy
+import os
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import transformers
 
 from edge_tta_runtime.errors import InputError
@@ -40,10 +44,22 @@ def _fine_tuned(kind: Any, config: Any, checkpoint: Checkpoint) -> Any:
     return checkpoint.load(build(checkpoint.count_classes(build)))
 
 
+def _transform(repo: str) -> Callable[[Any], Any] | None:
+    if os.path.isdir(repo) and not any(Path(repo).glob("*processor_config.json")):  # the model was saved alone
+        return None
+    processor = transformers.AutoImageProcessor.from_pretrained(repo)
+
+    def transform(picture: Any) -> Any:
+        given = picture if picture.mode == "RGB" else np.array(picture)[..., None]  # version 4 needs the axis
+        return processor(images=given, return_tensors="pt")["pixel_values"][0]
+
+    return transform
+
+
 def find(repo: str, weights: Weights) -> Found:
     with quiet():
         config = transformers.AutoConfig.from_pretrained(repo)
-        processor = transformers.AutoImageProcessor.from_pretrained(repo)
+        transform = _transform(repo)
     kind = getattr(transformers, f"AutoModel{_head(config.architectures)}")
     if weights is None:
         with quiet():
@@ -58,5 +74,5 @@ def find(repo: str, weights: Weights) -> Found:
         {"channels": getattr(config, "num_channels", 3)},
         [config.id2label[index] for index in range(config.num_labels)] if is_named else None,
         task_of(module),
-        transform=lambda picture: processor(images=picture, return_tensors="pt")["pixel_values"][0],
+        transform=transform,
     )

@@ -54,7 +54,12 @@ class Probe:
         return Image.fromarray(np.broadcast_to(pixels, (*pixels.shape[:2], 3)).astype(np.uint8)).convert(self._mode)
 
     def _run(self, pixels: Array) -> Array:
-        output = np.asarray(self._transform(self._picture(pixels)), np.float64)
+        try:
+            output = np.asarray(self._transform(self._picture(pixels)), np.float64)
+        except Exception as error:
+            raise InputError(
+                f"the model's own preprocessing fails on a picture: {error}. Check its settings"
+            ) from error
         if output.ndim != 3 or len(output) != self.channels:
             raise InputError(f"the model takes an array of the shape {output.shape}, not a picture. Choose another")
         return output.transpose(1, 2, 0)
