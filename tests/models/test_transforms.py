@@ -48,7 +48,7 @@ def timms(**options):
             {"crop_fraction": 0.87},
         ),
         (processor("PoolFormer", size={"shortest_edge": 64}, crop_size=SQUARE), {"crop_fraction": 0.9}),
-        (processor("ConvNext", size={"shortest_edge": 56}), {"resize": "crop", "interpolation": "bicubic"}),
+        (processor("ConvNext", size={"shortest_edge": 56}, resample=3), {"resize": "crop", "interpolation": "bicubic"}),
         (processor("Segformer", size={"height": 48, "width": 80}), {"shape": (48, 80, 3), "interpolation": "bilinear"}),
         (timms(crop_pct=1.15), {"resize": "crop", "fill": 0}),
         (timms(crop_pct=0.8, crop_mode="squash"), {"resize": "stretch", "crop_fraction": 0.8}),
