@@ -21,7 +21,6 @@ from edge_tta.evaluation import scores, shifts
 from edge_tta.evaluation.datasets import Dataset, Published
 from edge_tta.evaluation.stream import CLEAN, USUAL, Stream, parse_conditions
 from edge_tta.io import sources, tables
-from edge_tta.methods.auto import pace
 from edge_tta.session.adapter import Adapter
 from edge_tta_runtime.bundle import Bundle
 from edge_tta_runtime.info import Input
@@ -80,7 +79,7 @@ class Thrifty:
 
     def __init__(self, path, cache):
         self._inner, self._cache, self._name = Bundle(path), cache, path.stem
-        self.cost = self._inner.cost
+        self.cost, self.capabilities = self._inner.cost, self._inner.capabilities
         self._frozen, self._memo = {}, (None, None, None, None)
         self.frame, self.frames, self.passes = None, 0, 0.0
 
@@ -125,7 +124,7 @@ class Thrifty:
         return {"logits": self._memo[3]}
 
     def forward(self, inputs, *arguments, record=True, **keywords):
-        self.passes += len(next(iter(inputs.values()))) * (pace.STEP if record else pace.FORWARD)
+        self.passes += len(next(iter(inputs.values()))) * (3 if record else 1)
         return self._inner.forward(inputs, *arguments, record=record, **keywords)
 
 

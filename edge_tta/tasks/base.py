@@ -61,12 +61,13 @@ class Task(ABC):
     """
 
     name: ClassVar[str]
-    resize: ClassVar[str] = "crop"  # for a model whose library does not say
+    resize = "crop"  # for a model whose library does not say
     takes: ClassVar[tuple[str, ...]] = ()  # the fields of `Settings` that mean something
     drops: ClassVar[tuple[str, ...]] = ()  # final activations that export takes off, since the task applies its own
     metric: Any = "agreement"  # how `eval` scores it: a score's name, or its class
     softmax = False  # `logits` are scores of classes that exclude each other, on the first axis
     has_entropy = False  # `prediction` is defined
+    self_taught = False  # a rise in `confidence` is evidence of better answers, so `auto` may learn without a teacher
     spatial = False  # answers belong to places in the frame, so an augmentation must not move pixels
     dense = False  # the answer is a picture, which `--masks` saves
 
@@ -124,6 +125,11 @@ class Task(ABC):
 
     def overlay(self, result: Result) -> Overlay:
         return Overlay(", ".join(self.found(result)))
+
+    def confidence(self, logits: Array) -> float:
+        """How sure the answer is, from 0 to 1. It is 1 where answers do not say."""
+        confidence = self.result(logits, Geometry.whole(1, 1)).confidence
+        return 1.0 if confidence is None else float(confidence)
 
     def prediction(self, logits: Array) -> Prediction:
         """The entropy of a batch's answers and its gradient, for tasks that set `has_entropy`."""

@@ -20,7 +20,7 @@ class Classification(Task):
     takes: Any = ("classes", "top_k")
     drops: Any = ("softmax",)
     metric = "accuracy"
-    softmax = has_entropy = True
+    softmax = has_entropy = self_taught = True
 
     @classmethod
     def count_classes(cls, info: ModelInfo) -> int:

@@ -25,7 +25,7 @@ class Multilabel(Task):
     takes = ("threshold", "classes", "top_k")
     drops = ("sigmoid",)
     metric = "f1"
-    has_entropy = True
+    has_entropy = self_taught = True
 
     @classmethod
     def count_classes(cls, info: ModelInfo) -> int:

@@ -21,6 +21,7 @@ class Regression(Task):
         super().__init__(info, settings)
         self.spatial = True  # a vector may well hold coordinates
         self.dense = len(self.shape) > 1
+        self.resize = "stretch" if self.dense else "crop"
 
     @classmethod
     def count_classes(cls, info: ModelInfo) -> int:

@@ -1,6 +1,6 @@
-"""The default method: adapt where that helps, and answer as the frozen model does everywhere else."""
+"""The default method: adapt where there is evidence that it helps, and answer as the frozen model does elsewhere."""
 
-from .evidence import prepare
+from .config import Config
 from .method import Auto
 
-__all__ = ["Auto", "prepare"]
+__all__ = ["Auto", "Config"]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from edge_tta_runtime.engine import Batch
-from edge_tta_runtime.info import Array
+from edge_tta_runtime.info import Array, Input, ModelInfo
 from edge_tta_runtime.native import kernels
 
 _CELLS = 16  # along each side of the layout
@@ -26,7 +26,6 @@ class Glance(NamedTuple):
     layout: Array  # a thumbnail, scaled so that its dot product with another view of the scene is about 1
     signature: Array  # logarithms of contrast, detail, three slopes of the spectrum, blockiness, brightness, colour
     fault: str  # "blank" or "garbled", or empty for a picture
-    rows: Array  # the values that were looked at
 
 
 def _glance(frame: Array) -> Glance:
@@ -49,13 +48,29 @@ def _glance(frame: Array) -> Glance:
     signature = [contrast, middle, *slopes, blockiness, sum(light) / len(light), light[0] - light[-1]]
     fault = "blank" if energy < _BLANK**2 else "garbled" if energy < 1.3 * noise and is_image else ""
     layout /= math.sqrt(layout.size * max(energy - noise, energy / 4, 1e-9))
-    return Glance(layout, np.array(signature), fault, rows)
+    return Glance(layout, np.array(signature), fault)
 
 
-def glance(frame: Batch) -> Glance:
+def picture(image: Array, spec: Input) -> tuple[slice, slice]:
+    """The rows and columns of a model's input that lie between the bars of a letterbox."""
+    if spec.kind != "image" or spec.resize != "letterbox":
+        return slice(None), slice(None)
+
+    def between_bars(lines: Array) -> slice:
+        filled = (lines[:, :: -(-lines.shape[1] // 32), 0] != spec.fill).any(axis=1)
+        return slice(int(filled.argmax()), len(filled) - int(filled[::-1].argmax()))
+
+    rows = between_bars(image)
+    return rows, between_bars(image[rows].swapaxes(0, 1))
+
+
+def glance(frame: Batch, info: ModelInfo) -> Glance:
     """Of a batch of one frame. With several inputs, layouts and signatures are joined."""
-    parts = [_glance(array[0]) for array in frame.values()]
+    arrays = [(frame[spec.name][0], spec) for spec in info.inputs]
+    parts = [_glance(array[picture(array, spec)] if spec.kind == "image" else array) for array, spec in arrays]
     if len(parts) == 1:
         return parts[0]
-    layouts, signatures, faults, rows = zip(*parts, strict=True)
-    return Glance(np.concatenate(layouts) / math.sqrt(len(parts)), np.concatenate(signatures), max(faults), rows[0])
+    # One input that is silent or dark leaves the others to learn from.
+    sound = sum(not part.fault for part in parts)
+    layout = np.concatenate([part.layout * (not part.fault) for part in parts]) / math.sqrt(max(sound, 1))
+    return Glance(layout, np.concatenate([part.signature for part in parts]), "" if sound else parts[0].fault)

@@ -1,0 +1,44 @@
+"""The numbers that decide what `auto` does. docs/auto.md explains them, and shows what each mechanism is worth."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Config:
+    remembered: int = 6  # conditions of each kind, besides the present one
+    starved_after: int = 500  # learning jobs refused in a row
+
+    # Which view is the clear one
+    clarity: float = 0.2  # a change in the logarithm of detail over noise that makes one picture the better
+    patience: int = 2000  # frames for which a clear view that cannot be found is waited for, at most
+
+    # Rehearsal
+    paired_share: float = 0.7  # of the shift that the first layer's statistics move by, before any step
+    rehearsal_lr: float = 4.0  # times the option `lr`
+    rounds: int = 4
+    round_steps: int = 24
+    collages: float = 1 / 3  # the share of lessons that show things which were never in view
+    least_progress: float = 0.03  # the share of the held-out loss that a round must remove to earn another
+    least_gain: float = 0.1  # in agreement on held-out lessons, for the rehearsed model to answer
+    live_slack: float = 0.2  # how much less sure of real frames than the frozen model it may be
+
+    # Varied frames
+    movement: float = 1 / 8  # what a keyframe counts for if no cut led to it; a keyframe after a cut is one scene
+    step_scenes: int = 32  # with fewer, a gradient step learns their content
+    kept_share: float = 0.7  # of keyframes, the surest first, once there are enough
+    least_diversity: float = 0.25  # of a batch's answers, for a step: 0 is one class, and 1 is all alike often
+    learnt_share: float = 0.45  # of all frames, at most
+    temperature: float = 1.4  # so that answers that are already sure still have something to teach
+    pull: float = 0.005  # towards the frozen values, for each 16 frames
+    inherited: float = 0.75  # of one condition's change of values, by the next
+    undoes_contrast: bool = True
+
+    # The gate on varied frames, in nats of log confidence
+    clean_divergence: float = 0.1  # of many clean scenes from stored statistics; half as much from measured ones
+    scene_divergence: float = 0.45  # what the content of one scene may add
+    plain_divergence: float = 0.15  # the excess from which a shift is beyond doubt
+    clean_uncertainty: float = 0.25  # of the frozen model, until calibration or the stream shows otherwise
+    least_margin: float = 0.1  # times one more than the frozen model's uncertainty
+    trusted_allowance: float = 0.3  # where divergence from the clean statistics can only be a shift

@@ -1,0 +1,5 @@
+"""A fixed camera is its own teacher: it has seen the same view when that was clear, and its answers then were good."""
+
+from .camera import FixedCamera
+
+__all__ = ["FixedCamera"]

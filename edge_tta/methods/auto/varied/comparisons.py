@@ -1,0 +1,74 @@
+"""Paired comparisons of the adapted model with the frozen one."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Hashable
+
+import numpy as np
+
+from edge_tta_runtime.info import Array
+
+from .evidence import Answer, effective_classes, even_classes
+
+_MEMORY = 128  # comparisons
+_ANSWERS = 32
+_MOST_MARGIN = 2.0  # nats; one frame never counts for more
+
+
+class Comparisons:
+    """Keyframes that both models answered, before anything was learnt from them."""
+
+    def __init__(self) -> None:
+        self.count = 0.0
+        self.margin = 0.0  # how much less uncertain the adapted model is, on average
+        self._square = 0.0
+        self._frozen: deque[Hashable] = deque(maxlen=_ANSWERS)
+        self._adapted: deque[Hashable] = deque(maxlen=_ANSWERS)
+        self.frozen_classes = self.adapted_classes = 1.0  # in effect, among the latest answers
+        self.has_collapsed = False
+
+    def add(self, frozen: Answer, adapted: Answer) -> None:
+        if math.isnan(adapted.uncertainty):
+            self.has_collapsed = True
+            return
+        margin = max(-_MOST_MARGIN, min(frozen.uncertainty - adapted.uncertainty, _MOST_MARGIN))
+        self.count = min(self.count + 1, _MEMORY)
+        # Later comparisons count for more, since the adapted model has learnt meanwhile.
+        rate = 2 / (self.count + 1)
+        self.margin += rate * (margin - self.margin)
+        self._square += rate * (margin**2 - self._square)
+        self._frozen.append(frozen.found)
+        self._adapted.append(adapted.found)
+        self.frozen_classes, self.adapted_classes = map(effective_classes, (self._frozen, self._adapted))
+        # A true run of one class is no collapse, since the frozen model gives that class too.
+        self.has_collapsed = (
+            len(self._adapted) >= _ANSWERS // 2 and 1 / self.adapted_classes > 2 / self.frozen_classes + 0.15
+        )
+
+    @property
+    def answers(self) -> int:
+        return len(self._adapted)
+
+    def error(self, scenes: float) -> float:
+        """The standard error of `margin`, on the high side while comparisons or scenes are few."""
+        count = max(min(self.count, scenes), 1)
+        return math.sqrt((max(self._square - self.margin**2, 0) + 0.25 / count) / count)
+
+    def regained_classes(self, classes: int) -> float:
+        """In nats: how many more classes the adapted model tells apart, where it tells most of them apart.
+
+        Under a heavy shift the frozen model is often sure of a few wrong classes. A broken model scatters a true run
+        of one class too, but not evenly; and between two classes the cases cannot be told apart.
+        """
+        least = max(self.frozen_classes, 0.4 * even_classes(self.answers, classes), 2)
+        return max(math.log(self.adapted_classes / least), 0.0)
+
+    def as_array(self) -> Array:
+        return np.array([self.count, self.margin, self._square])
+
+    def resume(self, saved: Array) -> None:
+        if not (np.abs(saved) <= _MEMORY).all() or saved[0] < 0:  # a count, and means of margins that were clipped
+            raise ValueError("its comparisons are impossible")
+        self.count, self.margin, self._square = saved.tolist()

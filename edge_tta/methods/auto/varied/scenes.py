@@ -1,0 +1,68 @@
+"""Telling scenes apart, so that a thousand frames of one view count as one sample."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from edge_tta_runtime.info import Array
+
+from ..glance import Glance
+
+KNOWN = 64  # scenes that are known again
+_SAME, _UNRELATED = 0.8, 0.3  # likeness of layouts
+_LEAP = 0.15  # the loss of likeness times the signature's mean square step; movement makes less, and a cut more
+_MOVED = 0.6  # in spreads of the signature
+_PAUSE = 48  # frames between keyframes of a scene that holds still
+
+
+class Keyframe(NamedTuple):
+    is_cut: bool
+    is_new: bool  # false if it was taken for the sake of time alone
+    has_jumped: bool  # the scene is the same as a frame ago, and yet it looks quite different
+    still_frames: int  # since the last new one
+
+
+class Watcher:
+    """Picks keyframes: those that have moved on from the last one, or come long after it."""
+
+    def __init__(self, spread: Array) -> None:
+        self._spread = spread
+        self._previous: Glance | None = None
+        self._keyframe: Glance | None = None
+        self._still = 0
+
+    def __call__(self, seen: Glance) -> Keyframe | None:
+        previous, last, self._previous = self._previous, self._keyframe, seen
+        if previous is None or last is None:
+            self._keyframe = seen
+            return Keyframe(True, True, False, 0)
+        likeness = float(seen.layout @ previous.layout)
+        step = float(np.square((seen.signature - previous.signature) / self._spread).mean())
+        is_cut = likeness < _UNRELATED or (likeness < _SAME and (1 - likeness) * step > _LEAP)
+        has_moved = (np.abs(seen.signature - last.signature) > _MOVED * self._spread).any()
+        is_new = bool(is_cut or has_moved or seen.layout @ last.layout < _SAME)
+        self._still = 0 if is_new else self._still + 1
+        if self._still % _PAUSE:
+            return None
+        self._keyframe = seen
+        return Keyframe(is_cut, is_new, likeness >= _SAME and step > 1, self._still)
+
+
+class Scenes:
+    """The layouts of the latest scenes."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._layouts = np.zeros((0, 0), np.float32)
+
+    def add(self, layout: Array) -> bool:
+        """Whether it is new."""
+        if not self._count:
+            self._layouts = np.zeros((KNOWN, len(layout)), np.float32)
+        if np.einsum("sc,c->s", self._layouts, layout).max() >= _SAME:
+            return False
+        self._layouts[self._count % KNOWN] = layout
+        self._count += 1
+        return True
