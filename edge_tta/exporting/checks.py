@@ -127,7 +127,10 @@ def _as_function(model: GraphModel, source: onnx.ModelProto) -> Callable[[Array]
     for value in fed.graph.input:
         if value.name in inputs:
             value.type.tensor_type.ClearField("shape")
-    session, output = open_session(fed.SerializeToString()), logits_of(fed.graph).name
+    try:
+        session, output = open_session(fed.SerializeToString()), logits_of(fed.graph).name
+    except ValueError as error:
+        raise InputError(f"the file is not sound ONNX: {error}. Save it again, with a newer opset") from error
 
     def answer(offset: Array) -> Array:
         values = {name: start[name] + offset[at].reshape(start[name].shape) for name, at in places.items()}

@@ -98,14 +98,13 @@ FOLDED = ["conv", "batch_norm"]
     [
         (LAYER_NORM, 11, ["conv", "layer_norm"]),
         (GROUP_NORM, 13, ["conv", "group_norm"]),
-        ("a = Conv(x, w) c = Mul(a, column) d = Add(column, c) z = Relu(d)", 12, FOLDED),
         (OLD, 7, FOLDED),
         (SAME.format('auto_pad="SAME_UPPER", strides=[2, 2]'), 13, [*FOLDED, "conv"]),
         (SAME.format('auto_pad="SAME_LOWER", strides=[2, 1]'), 13, [*FOLDED, "conv"]),
         (SAME.format("output_shape=[12, 11], strides=[2, 2]"), 13, [*FOLDED, "conv"]),
         (UNPOOL, 12, [*FOLDED, "conv"]),
     ],
-    ids=["layer norm", "group norm", "frozen norm", "opset 7", "same upper", "same lower", "output shape", "unpool"],
+    ids=["layer norm", "group norm", "opset 7", "same upper", "same lower", "output shape", "unpool"],
 )
 def test_what_other_exporters_write(body, opset, layers):
     constants = {"two": np.float32(2), "eps": np.float32(1e-3), "groups": [0, 2, -1]}
@@ -114,6 +113,15 @@ def test_what_other_exporters_write(body, opset, layers):
     lowered, _, image, ours = opened(model)
     np.testing.assert_allclose(ours, graphs.run(model, image)[0], atol=1e-4)
     assert kinds(lowered) == layers
+
+
+def test_a_frozen_norm_is_folded_into_its_convolution_across_a_transpose():
+    model = parsed("""(float[1, 3, 6, 6] x) => (float[1, 64] y) { a = Conv(x, w) c = Mul(column, a)
+        d = Transpose<perm=[0, 2, 3, 1]>(c) e = Sub(d, g) f = Mul(e, h) i = Add(f, column) y = Flatten(i) }""")
+    lowered, _, image, ours = opened(model)
+    np.testing.assert_allclose(ours, graphs.run(model, image)[0], atol=1e-5)
+    assert [op.kind for op in lowered.graph.ops][:4] == ["pixels", "conv", "norm", "sum"]  # the last is by row
+    assert len(lowered.graph.ops) <= 5
 
 
 def test_a_class_id_beside_the_scores_is_left_out():

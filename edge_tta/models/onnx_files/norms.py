@@ -9,6 +9,8 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from edge_tta_runtime.info import Array
+
 from .editing import Editor, attribute
 
 # A pattern is a variable's name, or (label, operator, *patterns of its first inputs). Labels are bound to nodes.
@@ -18,6 +20,7 @@ _DEVIATION = ("", "Sqrt", ("", "Add", ("variance", "ReduceMean", ("", "Pow", _CE
 _LAYER_NORM = ("", "Add", ("", "Mul", ("", "Div", _CENTRED, _DEVIATION), "scale"), "shift")
 _GROUPS = ("", "Reshape", ("norm", "InstanceNormalization", ("", "Reshape", "x", "shape"), "ones", "zeros"))
 _GROUP_NORM = ("", "Add", ("", "Mul", _GROUPS, "scale"), "shift")
+_BY_CHANNEL = {"Mul": np.multiply, "Add": np.add, "Sub": np.subtract}
 
 
 def _match(editor: Editor, pattern: Pattern, name: str, bound: dict[str, Any]) -> dict[str, Any] | None:
@@ -73,26 +76,36 @@ def _group_norms(editor: Editor) -> Iterator[tuple[onnx.NodeProto, onnx.NodeProt
             yield node, helper.make_node("GroupNormalization", [found["x"], *vectors], node.output, **options)
 
 
+def _absorb(editor: Editor, conv: onnx.NodeProto, operator: str, other: Array | None, axis: int) -> bool:
+    """Makes the convolution apply `operator` with `other`, if that varies along `axis`, the channels', alone."""
+    weights = editor.constant(conv.input[1])
+    if weights is None or other is None or other.ndim > weights.ndim:
+        return False
+    bias = editor.constant(conv.input[2]) if any(conv.input[2:]) else np.zeros(len(weights), np.float32)
+    extent = (*[1] * (weights.ndim - other.ndim), *other.shape)[axis]
+    if bias is None or other.size != extent or extent not in (1, len(weights)):
+        return False
+    if operator == "Mul":
+        conv.input[1] = editor.store(conv.input[1], weights * other.reshape(-1, *[1] * (weights.ndim - 1)))
+    conv.input[2:] = [editor.store(f"{conv.input[1]}.bias", _BY_CHANNEL[operator](bias, other.ravel()))]
+    return True
+
+
 def fold_into_convolutions(graph: onnx.GraphProto) -> None:
     """A frozen batch norm is left as a product and a sum by channel, which would each cost a pass over the data."""
     editor = Editor(graph)
-    for conv in editor.nodes:
-        while conv.op_type == "Conv" and len(readers := editor.readers.get(conv.output[0], [])) == 1:
-            if (node := readers[0]) is None or node.op_type not in ("Mul", "Add"):
+    for conv in (node for node in editor.nodes if node.op_type == "Conv"):
+        last, axis = conv, 1
+        while len(readers := editor.readers.get(last.output[0], [])) == 1 and (node := readers[0]) is not None:
+            comes_first = node.input[0] == last.output[0]
+            if node.op_type == "Transpose" and attribute(node, "perm"):
+                last, axis = node, attribute(node, "perm").index(axis)
+            elif node.op_type not in _BY_CHANNEL or (node.op_type == "Sub" and not comes_first):
                 break
-            weights, other = map(editor.constant, (conv.input[1], node.input[node.input[0] == conv.output[0]]))
-            if weights is None or other is None:
+            elif _absorb(editor, conv, node.op_type, editor.constant(node.input[comes_first]), axis):
+                last.output[0] = node.output.pop()
+            else:
                 break
-            bias = editor.constant(conv.input[2]) if any(conv.input[2:]) else np.zeros(len(weights), np.float32)
-            column = (len(weights), *[1] * (weights.ndim - 2))
-            if bias is None or other.shape not in ((), (1,), column, (1, *column)):
-                break
-            other = other.ravel()
-            if node.op_type == "Mul":
-                conv.input[1] = editor.store(conv.input[1], weights * other.reshape(-1, *[1] * (weights.ndim - 1)))
-            bias = bias * other if node.op_type == "Mul" else bias + other
-            conv.input[2:] = [editor.store(f"{conv.input[1]}.bias", bias)]
-            conv.output[0] = node.output.pop()
 
 
 def opset_needed(graph: onnx.GraphProto) -> int:
