@@ -23,6 +23,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   endif()
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64")
   list(APPEND builds dotprod)
+  # GCC would hoist a tile's loads above its products, and then spill sums for want of registers.
+  add_compile_options($<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
 endif()
 
 nanobind_add_module(_cpu BACKEND_MODULE nanobind_backend NB_DOMAIN edge_tta_cpu cpu.cpp)

@@ -13,7 +13,7 @@ class Depthwise {
       : in_(in),
         out_(out),
         width_(round_up(in[3], kLanes)),
-        most_rows_(std::clamp<Index>(6144 / width_, kPixels, 8 * kPixels)) {
+        most_rows_(std::clamp<Index>(2048 / width_ / kPixels, 1, 8) * kPixels) {
     for (const Pass& pass : window.passes(transposed, out[1], out[2])) {
       phases_.push_back({pass, strokes_of(pass, window)});
       most_strokes_ = std::max<Index>(most_strokes_, phases_.back().strokes.size());
@@ -29,18 +29,17 @@ class Depthwise {
       BumpAllocator allocator{scratch};
       const Buffers b = allocate(allocator);
       std::fill_n(b.zeros, width_, 0.f);
-      Sums sums{b.sums, width_, 0, 0, in_[3], task / bands, b.pixels, most_rows_};
       for (Index i = task % bands * together; i < (task % bands + 1) * together; ++i) {
         for (const Phase& phase : phases_) {
-          if (i < phase.pass.y.count) row(phase, i, x, weights, epilogue, b, sums);
+          if (i < phase.pass.y.count) row(phase, task / bands, i, x, weights, epilogue, b);
         }
       }
-      epilogue.write(sums);
     });
   }
 
  private:
-  static constexpr Index kPixels = 7, kLongest = 3, kMostInputs = 2 * (kPixels - 1) + kLongest;
+  static constexpr Index kPixels = 7, kCachedElements = 1 << 18, kLongest = 3,
+                         kMostInputs = 2 * (kPixels - 1) + kLongest;
 
   // Taps that lie side by side, and so share their inputs. Output `p` and tap `t` read input `p * step + t`.
   struct Stroke {
@@ -59,13 +58,11 @@ class Depthwise {
   };
   struct Buffers {
     float *zeros, *sums;
-    Index* pixels;
     Reading* readings;
   };
 
   Buffers allocate(BumpAllocator& allocator) const {
-    return {allocator.take(width_), allocator.take(most_rows_ * width_), allocator.take<Index>(most_rows_),
-            allocator.take<Reading>(most_strokes_)};
+    return {allocator.take(width_), allocator.take(most_rows_ * width_), allocator.take<Reading>(most_strokes_)};
   }
 
   std::vector<Stroke> strokes_of(const Pass& pass, const Window& window) const {
@@ -103,7 +100,7 @@ class Depthwise {
   struct Stretch {
     const Reading *readings, *end;
     Index moved;  // how many elements past the listed inputs they read
-    Reals soon;   // a batch is larger than the caches, so this many lines of the next row are fetched
+    Reals soon;   // where the input is larger than the caches, this many lines of the next row are fetched
     Index lines;
   };
 
@@ -136,12 +133,11 @@ class Depthwise {
     });
   }
 
-  // Adds a row's outputs to `sums`, which is written out whenever it is full.
-  void row(const Phase& phase, Index i, Reals x, const float* weights, const FoldedEpilogue& epilogue, const Buffers& b,
-           Sums& sums) const {
+  void row(const Phase& phase, Index frame, Index i, Reals x, const float* weights, const FoldedEpilogue& epilogue,
+           const Buffers& b) const {
     const Axis &down = phase.pass.y, &across = phase.pass.x;
-    const Index channels = in_[3], frame = sums.frame,
-                first = (down.first + i * down.out_step) * out_[2] + across.first;
+    const Index channels = in_[3], first = (down.first + i * down.out_step) * out_[2] + across.first;
+    Index written = 0;
     Index count = 0, listed = -1;  // the second: where the readings were listed, if none of them is padding
     for (Index j = 0; j < across.count; j += kPixels) {
       const Index left = j * across.in_step;
@@ -161,14 +157,17 @@ class Depthwise {
         }
       }
       const Index below = frame * in_[1] + i * down.in_step + (down.taps.empty() ? 0 : down.taps.back().offset) + 1;
-      const Stretch stretch{b.readings, b.readings + count, inside ? (left - listed) * channels : 0,
-                            x + (below * in_[2] + left * down.in_step) * channels,
-                            in_[0] > 1 ? kPixels * across.in_step * down.in_step : 0};
-      if (sums.rows + kPixels > most_rows_) epilogue.write(sums), sums.rows = 0;
-      float* to = b.sums + sums.rows * width_;
+      const Stretch stretch{
+          b.readings, b.readings + count, inside ? (left - listed) * channels : 0,
+          x + (below * in_[2] + left * down.in_step) * channels,
+          in_[0] * in_[1] * in_[2] * channels > kCachedElements ? kPixels * across.in_step * down.in_step : 0};
+      float* to = b.sums + (j - written) * width_;
       x.bf16 ? sum<true>(stretch, weights, to) : sum<false>(stretch, weights, to);
-      for (Index p = j; p < std::min(j + kPixels, across.count); ++p)
-        b.pixels[sums.rows++] = first + p * across.out_step;
+      const Index rows = std::min(j + kPixels, across.count) - written, step = across.out_step;
+      if (rows < most_rows_ && j + kPixels < across.count) continue;
+      epilogue.write({b.sums, width_, rows, 0, channels, frame, first + written * step, step, rows * step,
+                      epilogue.factor, epilogue.term});
+      written += rows;
     }
   }
 

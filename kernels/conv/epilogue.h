@@ -7,16 +7,15 @@
 
 namespace edge_tta {
 
-// Finished sums that are still in the L1 cache: a row for each of some pixels of one frame.
+// Finished sums that are still in the L1 cache: a row for each of some evenly spaced pixels of one frame.
 struct Sums {
   const float* data;
   Index pitch, rows, channel, columns;
-  Index frame;
-  const Index* pixels;
-  Index ahead;  // how many pixels on the next outputs lie
-  // For sums of 8-bit products: the input's range, or one for each row, and the weights' column sums.
+  Index frame, pixel, step;
+  Index ahead;                 // how many pixels on the next outputs lie
+  const float *factor, *term;  // from `channel` on
+  // Where each row of the input had a range of its own: those, and the weights' column sums.
   const Range* ranges = nullptr;
-  bool by_row = false;
   const float* column_sums = nullptr;
 };
 

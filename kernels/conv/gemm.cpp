@@ -12,7 +12,8 @@ constexpr Index mr(bool quantised, Index vectors) {
 }
 
 template <bool kQuantised, int kRows, int kVectors>
-void tile(const float* const* rows, Runs block, Panels right, const float* ahead, float* sums, bool resume) {
+void tile(const float* const* rows, Runs block, Panels right, const float* ahead, float* sums, bool resume,
+          bool finish) {
   using Sum = std::conditional_t<kQuantised, Ints, Vec>;
   Sum sum[kRows][kVectors];
   const float* left[kRows];
@@ -61,11 +62,14 @@ void tile(const float* const* rows, Runs block, Panels right, const float* ahead
       }
     }
   }
-  UNROLL
-  for (int r = 0; r < kRows; ++r) {
+  const auto put = LAMBDA(auto type) {
     UNROLL
-    for (int v = 0; v < kVectors; ++v) store(sums + r * kNr + v * kLanes, sum[r][v]);
-  }
+    for (int r = 0; r < kRows; ++r) {
+      UNROLL
+      for (int v = 0; v < kVectors; ++v) store(sums + r * kNr + v * kLanes, convert<decltype(type)>(sum[r][v]));
+    }
+  };
+  kQuantised && !finish ? put(Sum{}) : put(Vec{});
 }
 
 // By vectors, then by rows.
@@ -87,7 +91,7 @@ INLINE const float* next_lines(Prefetcher& p, Index lines, const float* otherwis
 }  // namespace
 
 void gemm(bool quantised, const float* const* rows, Index count, Runs block, Panels right, Index columns, float* sums,
-          bool resume, Prefetcher& prefetcher) {
+          bool resume, bool finish, Prefetcher& prefetcher) {
   constexpr auto order = std::make_index_sequence<kMostMr * kNrVectors>{};
   static constexpr std::array tables{tile_table<false>(order), tile_table<true>(order)};
   const Index vectors = ceil_div(columns, kLanes), most = mr(quantised, vectors);
@@ -97,7 +101,8 @@ void gemm(bool quantised, const float* const* rows, Index count, Runs block, Pan
   for (Index row = 0, height; row < count; row += height) {
     const Index left = count - row;  // the last two tiles share their rows evenly, since a low one runs slowly
     height = left >= 2 * most ? most : left > most ? (left + 1) / 2 : left;
-    tiles[height - 1](rows + row, block, right, next_lines(prefetcher, words, right.data), sums + row * kNr, resume);
+    tiles[height - 1](rows + row, block, right, next_lines(prefetcher, words, right.data), sums + row * kNr, resume,
+                      finish);
   }
 }
 

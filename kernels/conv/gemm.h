@@ -38,13 +38,14 @@ struct Prefetcher {
   struct Span {
     const char *at, *end;
   };
+  static constexpr Index kMostSpans = 6;
   Panels weights{};
-  Index panels = 0;  // one for each of the next tiles; the spans come after them
-  Span spans[4] = {};
+  Index panels = 0;  // one for each of the next tiles; the spans come after them, last first
+  Span spans[kMostSpans] = {};
   Index span_count = 0;
 
   void add(const void* at, const void* end) {
-    if (span_count < 4) spans[span_count++] = {static_cast<const char*>(at), static_cast<const char*>(end)};
+    if (span_count < kMostSpans) spans[span_count++] = {static_cast<const char*>(at), static_cast<const char*>(end)};
   }
 };
 
@@ -54,9 +55,9 @@ std::vector<Block> blocks_of(const std::vector<Run>& runs);
 // Marks the words of a block in which these 8-bit weights cannot overflow `dot8`. `to` has room for a run a word.
 Runs pair_words(Runs block, Panels right, Run* to);
 
-// sums = rows @ right, for up to kNr columns. With `resume` it adds to the sums.
+// sums = rows @ right, for up to kNr columns. With `resume` it adds to the sums. With `finish` they end as floats.
 void gemm(bool quantised, const float* const* rows, Index count, Runs block, Panels right, Index columns, float* sums,
-          bool resume, Prefetcher& prefetcher);
+          bool resume, bool finish, Prefetcher& prefetcher);
 
 // The scratch that `multiply` needs for its sums.
 inline Index sum_floats(Index count, size_t blocks) {
@@ -79,7 +80,7 @@ INLINE void multiply(bool quantised, const float* const* rows, Index count, cons
     for (Index row = 0, height; row < count; row += height) {
       height = count - row <= kMostGroupRows ? count - row : kGroupRows;
       float* out = blocks.size() == 1 ? sums : sums + row * kNr;
-      gemm(quantised, rows + row, height, block, right, columns, out, b > 0, prefetcher);
+      gemm(quantised, rows + row, height, block, right, columns, out, b > 0, last, prefetcher);
       if (last) sink(row, height, out);
     }
   }

@@ -54,9 +54,8 @@ class Igemm : public Convolution {
     Index layout, frame, frames, row, rows;
   };
   struct Buffers {
-    float *staged, *ones, *sums, *column_sums;
+    float *staged, *ones, *sums, *column_sums, *factor, *term;
     const float** rows;
-    Index* pixels;
     Range* ranges;
   };
 
@@ -115,8 +114,9 @@ class Igemm : public Convolution {
             allocator.take(quantised_ ? l.ones : 0),
             allocator.take(sum_floats(count, l.blocks.size())),
             allocator.take(kNr),
+            allocator.take(kNr),
+            allocator.take(kNr),
             allocator.take<const float*>(count),
-            allocator.take<Index>(count),
             allocator.take<Range>(l.by_pixel ? count : task.frames)};
   }
 
@@ -175,7 +175,7 @@ class Igemm : public Convolution {
     clear_border(l, task, staged, int(range.zero));
   }
 
-  // Stages the task's input, and lists where each row of the product is read and the pixel that it is written to.
+  // Stages the task's input, and lists where each row of the product is read.
   void prepare(const Task& task, const Operands& o, const Buffers& b) const {
     const Layout& l = layouts_[task.layout];
     const Pass& pass = l.pass;
@@ -200,27 +200,65 @@ class Igemm : public Convolution {
         for (Index j = 0; j < width; ++j) rows[j] = origin + i * down + j * across;
       }
     }
-    for (Index i = 0, step = pass.x.out_step; i < task.rows; ++i) {
-      const Index first = (pass.y.first + (task.row + i) * pass.y.out_step) * out_[2] + pass.x.first;
-      for (Index j = 0; j < width; ++j) b.pixels[i * width + j] = first + j * step;
-    }
   }
 
-  // The input of the task after this one, which the same thread most likely takes next.
-  Prefetcher input_after(Index index, const Operands& o) const {
+  // What the task after this one reads and writes, since the same thread most likely takes it next.
+  Prefetcher data_after(Index index, const Operands& o) const {
     Prefetcher prefetcher;
     if (index + 1 == Index(tasks_.size()) || layouts_[tasks_[index + 1].layout].empty) return prefetcher;
     const Task& next = tasks_[index + 1];
     const Axis& y = layouts_[next.layout].pass.y;
-    const auto end_of = [&](Index rows) {
-      return rows ? std::clamp<Index>((rows - 1) * y.in_step + y.taps.back().offset + 1, 0, in_[1]) * in_[2] : 0;
-    };
-    for (const Pixels& part : o.x) {
+    const auto add = [&](const Pixels& part, auto end_of) {
       prefetcher.add(part.at(next.frame, end_of(next.row)).data,
                      part.at(next.frame + next.frames - 1, end_of(next.row + next.rows)).data);
+    };
+    for (const Pixels& part : {o.epilogue.out, o.epilogue.residual}) {
+      if (part.values && y.out_step == 1) add(part, [&](Index rows) { return rows * out_[2]; });
+    }
+    for (const Pixels& part : o.x) {
+      add(part, [&](Index rows) {
+        return rows ? std::clamp<Index>((rows - 1) * y.in_step + y.taps.back().offset + 1, 0, in_[1]) * in_[2] : 0;
+      });
     }
     return prefetcher;
   }
+
+  // Takes the sums of one strip of columns, in the order of their rows.
+  struct TileSink {
+    const Igemm& conv;
+    const Task& task;
+    const Buffers& b;
+    const FoldedEpilogue& epilogue;
+    Index channel, columns;
+    Index frame = 0, row = 0, column = 0;  // of the next output, within the task
+
+    void take(const float* sums, Index count) {
+      const Layout& l = conv.layouts_[task.layout];
+      const Axis &y = l.pass.y, &x = l.pass.x;
+      const bool shares_range = conv.quantised_ && !l.by_pixel;
+      for (Index rows; count > 0; count -= rows, sums += rows * kNr) {
+        if (shares_range && row == 0 && column == 0) fold(b.ranges[frame]);
+        // Unless the outputs are strided, one row of them runs on into the next.
+        rows = std::min(count, (y.out_step * x.out_step == 1 ? task.rows - row : 1) * x.count - column);
+        const Index pixel = (y.first + (task.row + row) * y.out_step) * conv.out_[2] + x.first + column * x.out_step;
+        const Range* ranges =
+            conv.quantised_ && l.by_pixel ? b.ranges + (frame * task.rows + row) * x.count + column : nullptr;
+        epilogue.write({sums, kNr, rows, channel, columns, task.frame + frame, pixel, x.out_step,
+                        kGroupRows * x.out_step, shares_range ? b.factor : epilogue.factor + channel,
+                        shares_range ? b.term : epilogue.term + channel, ranges, b.column_sums});
+        for (column += rows; column >= x.count; column -= x.count) ++row;
+        if (row == task.rows) ++frame, row = 0;
+      }
+    }
+
+    void fold(Range range) const {
+      for (Index c = 0; c < columns; c += kLanes) {
+        const Vec factor = load(epilogue.factor + channel + c) * range.step;
+        store(b.factor + c, factor);
+        store(b.term + c, load(epilogue.term + channel + c) - range.zero * load(b.column_sums + c) * factor);
+      }
+    }
+  };
 
   void compute(Index index, Index first_panel, Index end_panel, const Operands& o, float* scratch) const {
     const Task& task = tasks_[index];
@@ -228,14 +266,14 @@ class Igemm : public Convolution {
     BumpAllocator allocator{scratch};
     const Buffers b = allocate(task, allocator);
     prepare(task, o, b);
-    const Index per_frame = task.rows * l.pass.x.count, count = task.frames * per_frame;
+    const Index count = task.frames * task.rows * l.pass.x.count;
     // A first row of ones yields the weights' column sums, which undo the zero point.
     const Index ranges = !quantised_ ? 0 : l.by_pixel ? count : task.frames;
     const bool ones = std::any_of(b.ranges, b.ranges + ranges, [](Range range) { return range.zero != 0; });
     if (ones) std::memset(b.ones, 1, 4 * l.ones), b.rows[0] = b.ones;
     std::fill_n(b.column_sums, kNr, 0.f);
 
-    Prefetcher prefetcher = input_after(index, o);
+    Prefetcher prefetcher = data_after(index, o);
     const Index per_group = ceil_div(outputs_, kPanel), panel_stride = taps_ * words_ * kPanel;
     for (Index panel = first_panel, rows_group = 0, width; panel < end_panel; panel += width) {
       const Index group = panel / per_group, column = panel % per_group * kPanel;
@@ -246,19 +284,13 @@ class Igemm : public Convolution {
         rows_group = group;
       }
       const Index channel = group * outputs_ + column, columns = std::min(width * kPanel, outputs_ - column);
-      Index f = 0, done = 0;  // the frame, and the rows of it that have been written
-      const auto sink = LAMBDA(Index row, Index height, const float* sums) {
+      TileSink sink{*this, task, b, o.epilogue, channel, columns};
+      const auto take = LAMBDA(Index row, Index height, const float* sums) {
         if (ones && row == 0) std::memcpy(b.column_sums, sums, 4 * kNr), sums += kNr, --height;
-        for (Index rows; height > 0; height -= rows, sums += rows * kNr) {
-          rows = std::min(height, per_frame - done);
-          const Range* range = quantised_ ? b.ranges + (l.by_pixel ? f * per_frame + done : f) : nullptr;
-          o.epilogue.write({sums, kNr, rows, channel, columns, task.frame + f, b.pixels + done,
-                            kGroupRows * l.pass.x.out_step, range, quantised_ && l.by_pixel, b.column_sums});
-          if ((done += rows) == per_frame) ++f, done = 0;
-        }
+        sink.take(sums, height);
       };
       multiply(quantised_, b.rows + !ones, count + ones, l.blocks, {o.weights + panel * panel_stride, panel_stride},
-               columns, b.sums, prefetcher, sink);
+               columns, b.sums, prefetcher, take);
     }
   }
 

@@ -10,9 +10,7 @@ template <class F>
 INLINE void for_parts(const Quantiser& q, Index from, F body) {
   Index channel = 0;
   for (const Pixels& part : q.parts) {
-    void* data = part.at(q.frame, from).data;
-    const auto as = LAMBDA(bool bf16) { body(Pixels{{data, bf16}, part.channels, part.pitch, 0}, channel); };
-    part.values.bf16 ? as(true) : as(false);
+    with_type(part.at(q.frame, from), LAMBDA(Reals values) { body(Pixels{values, part.channels, part.pitch, 0}, channel); });
     channel += part.channels;
   }
 }
@@ -24,20 +22,24 @@ INLINE void measure(const Quantiser& q, Extent& extent, Index from, Index pixels
   Ints wide_high{};
   Words wide_low{};
   for_parts(q, from, LAMBDA(const Pixels part, Index channel) {
-    const bool flat = !kScaled && part.pitch == part.channels;
-    const Index count = flat ? pixels * part.channels : part.channels;
-    for (Index p = 0; p < (flat ? 1 : pixels); ++p) {
-      const Reals values = part.values + p * part.pitch;
+    const auto scan = LAMBDA(Index rows, Index count) {
       Index i = 0;
-      for (; !kScaled && values.bf16 && i + 2 * kLanes <= count; i += 2 * kLanes) {
-        const Pairs v = load<Pairs>(static_cast<uint16_t*>(values.data) + i);
-        high = larger(high, (SignedPairs)v), low = larger(low, v);
+      for (; !kScaled && part.values.bf16 && i + 2 * kLanes <= count; i += 2 * kLanes) {
+        for (Index p = 0; p < rows; ++p) {
+          const Pairs v = load<Pairs>(static_cast<uint16_t*>(part.values.data) + p * part.pitch + i);
+          high = larger(high, (SignedPairs)v), low = larger(low, v);
+        }
       }
       for_vectors(count - i, LAMBDA(Index j, Index n) {
-        const Vec v = kScaled ? values.get(j, n) * load(q.scale + channel + j, n) : values.get(i + j, n);
-        wide_high = larger(wide_high, (Ints)v), wide_low = larger(wide_low, (Words)v);
+        const Vec scale = kScaled ? load(q.scale + channel + j, n) : splat(1);
+        for (Index p = 0; p < rows; ++p) {
+          const Vec v = part.values.get(p * part.pitch + i + j, n) * scale;
+          wide_high = larger(wide_high, (Ints)v), wide_low = larger(wide_low, (Words)v);
+        }
       });
-    }
+    };
+    pixels == 1 || (!kScaled && part.pitch == part.channels) ? scan(1, pixels * part.channels)
+                                                             : scan(pixels, part.channels);
   });
   const auto round_out = LAMBDA(Words bits) {  // to bfloat16, with the sign that it has; NaN becomes infinity
     const Words magnitude = bits & 0x7fffffff;
@@ -72,23 +74,24 @@ INLINE void quantise(const Quantiser& q, Range range, Index to, Index from, Inde
   uint8_t* levels = q.levels + to * pixel_bytes;
   for_parts(q, from, LAMBDA(const Pixels part, Index channel) {
     if (!kScaled && part.pitch == 3 && part.channels == 3 && pixel_bytes == 4 && q.parts.size() == 1) {  // an image
-      return store_levels(levels, 4 * pixels, kLevelSign, LAMBDA(Index i, Index) {
+      return store_levels(levels, 1, 0, 4 * pixels, kLevelSign, LAMBDA(Index, Index i, Index) {
         const Index at = size_t(i) / 4 * 3;
         return nearest(spread_pixels(part.values.get(at, 3 * pixels - at), kLaneOrder) * inverse + zero);
       });
     }
+    const auto write = LAMBDA(Index group, Index rows, Index count) {
+      const Reals values = part.values + group * inputs;
+      const float* scales = kScaled ? scale + channel + group * inputs : nullptr;
+      store_levels(levels + group * group_bytes + channel, rows, pixel_bytes, count, kLevelSign, LAMBDA(Index p, Index i, Index n) {
+                     const Vec v = values.get(p * part.pitch + i, n);
+                     return nearest((kScaled ? v * load(scales + i, n) : v) * inverse + zero);
+                   });
+    };
     const bool padded = q.groups > 1 && inputs != group_bytes;
     const bool flat = !kScaled && part.pitch == part.channels && part.channels == pixel_bytes;
-    const Index count = flat ? pixels * part.channels : padded ? inputs : part.channels;
-    for (Index group = 0, groups = padded ? q.groups : 1; group < groups; ++group) {
-      for (Index p = 0; p < (flat ? 1 : pixels); ++p) {
-        const Reals values = part.values + (p * part.pitch + group * inputs);
-        store_levels(levels + p * pixel_bytes + group * group_bytes + channel, count, kLevelSign, LAMBDA(Index i, Index n) {
-          const Vec v = values.get(i, n);
-          return nearest((kScaled ? v * load(scale + channel + group * inputs + i, n) : v) * inverse + zero);
-        });
-      }
-    }
+    if (flat || (pixels == 1 && !padded)) return write(0, 1, pixels * part.channels);
+    for (Index group = 0; group < (padded ? q.groups : 1); ++group)
+      write(group, pixels, padded ? inputs : part.channels);
   });
 }
 

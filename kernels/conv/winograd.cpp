@@ -172,7 +172,8 @@ class Winograd : public Convolution {
         // Each point fetches one tap of one panel of the weights that come next.
         const Index next = k + depth < in_[3] ? k + depth : panels * 9 * in_[3];
         Prefetcher prefetcher{{weights + (point % (9 * panels) * in_[3] + next) * kPanel, 0}, 1};
-        gemm(false, b.rows, count, {&run, &run + 1}, right, columns, b.sums + point * sum_stride(), k > 0, prefetcher);
+        gemm(false, b.rows, count, {&run, &run + 1}, right, columns, b.sums + point * sum_stride(), k > 0, true,
+             prefetcher);
       }
     }
   }
@@ -181,18 +182,16 @@ class Winograd : public Convolution {
     const Index top = tile % per_frame_ / across_ * 4, left = tile % across_ * 4, stride = sum_stride();
     const Index height = std::min<Index>(4, out_[1] - top), width = std::min<Index>(4, out_[2] - left);
     alignas(64) float outputs[16 * kNr];
-    Index pixels[16];
-    for (Index i = 0; i < height; ++i) {
-      for (Index j = 0; j < width; ++j) pixels[i * width + j] = (top + i) * out_[2] + left + j;
-    }
-    // Each row overwrites what the one before has left past the frame's edge.
     for (Index c = 0; c < columns; c += kLanes) {
       both_ways<4>(
           LAMBDA(const std::array<Vec, 6>& m) { return of_sums(m); },
           LAMBDA(int i, int j) { return load(sums + (6 * i + j) * stride + c); },
-          LAMBDA(int i, int j, Vec v) { store(outputs + (i * width + j) * kNr + c, v); });
+          LAMBDA(int i, int j, Vec v) { store(outputs + (4 * i + j) * kNr + c, v); });
     }
-    epilogue.write({outputs, kNr, height * width, column, columns, tile / per_frame_, pixels, 8});
+    for (Index i = 0; i < height; ++i) {
+      epilogue.write({outputs + 4 * i * kNr, kNr, width, column, columns, tile / per_frame_, (top + i) * out_[2] + left,
+                      1, 8, epilogue.factor + column, epilogue.term + column});
+    }
   }
 
   Shape in_, out_;

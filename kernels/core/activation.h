@@ -6,7 +6,7 @@
 namespace edge_tta {
 
 INLINE Vec vexp(Vec x) {
-  x = vmin(splat(87), vmax(splat(-87), x));
+  x = clamp(x, -87, 87);
   const Vec shifted = x * 1.44269504f + 12582912.f;  // adding 1.5 * 2^23 leaves the nearest integer in the low bits
   const Vec whole = shifted - 12582912.f;
   const Vec r = x - whole * 0.693359375f + whole * 2.12194440e-4f;
@@ -17,16 +17,23 @@ INLINE Vec vexp(Vec x) {
 
 INLINE Vec sigmoid(Vec x) { return 1.f / (1.f + vexp(-x)); }
 
-// 1 / (1 + 2^t) to within 0.2%, which is what rounding to bfloat16 loses anyway. A parabola fits 2^fraction.
-INLINE Vec coarse_logistic(Vec t) {
+// 2^t to within 0.2%, which is what rounding to bfloat16 loses anyway. A parabola fits 2^fraction.
+INLINE Vec coarse_exp2(Vec t) {
 #if defined(__AVX512F__)
   const Vec f = _mm512_reduce_ps(t, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
-  return coarse_reciprocal(1.f + (Vec)_mm512_scalef_ps(1.0017248f + f * (0.6576363f + f * 0.3371894f), t));
+  return _mm512_scalef_ps(1.0017248f + f * (0.6576363f + f * 0.3371894f), t);
 #else
-  t = vmin(vmax(t, splat(-120)), splat(120));
+  t = clamp(t, -120, 120);
   const Vec shifted = t + (12582912.f + 127), f = t - (shifted - (12582912.f + 127));
-  return coarse_reciprocal(1.f + (1.0004431f + f * (0.7034480f + f * 0.2384289f)) * (Vec)((Words)shifted << 23));
+  return (1.0004431f + f * (0.7034480f + f * 0.2384289f)) * (Vec)((Words)shifted << 23);
 #endif
+}
+
+// 1 / (1 + 2^t). `rest` is one minus that, which a subtraction would leave with all of the reciprocal's error.
+INLINE Vec coarse_logistic(Vec t, Vec& rest) {
+  const Vec power = coarse_exp2(t), s = coarse_reciprocal(1.f + power);
+  rest = vmin(power * s, splat(1));  // also where the power is infinite
+  return s;
 }
 
 // The standard normal distribution function, by Abramowitz and Stegun 26.2.17, and the density that it needs.
@@ -75,12 +82,12 @@ struct ActivationFunction {
   // `slope` is set for smooth functions.
   INLINE Vec operator()(Vec x, Vec& slope) const {
     slope = splat(1);
-    if constexpr (kFunction == Function::kClip) return vmin(splat(b), vmax(splat(a), x));
+    if constexpr (kFunction == Function::kClip) return clamp(x, a, b);
     if constexpr (kFunction == Function::kLeaky) return x > 0.f ? x : a * x;
-    if constexpr (kFunction == Function::kHardSigmoid) return vmin(splat(1), vmax(Vec{}, a * x + b));
+    if constexpr (kFunction == Function::kHardSigmoid) return clamp(a * x + b, 0, 1);
     if constexpr (kFunction == Function::kHardSwish) {
       slope = x <= -3.f ? Vec{} : x < 3.f ? x * (1.f / 3) + 0.5f : slope;
-      return x * vmin(splat(1), vmax(Vec{}, x * (1.f / 6) + 0.5f));
+      return x * clamp(x * (1.f / 6) + 0.5f, 0, 1);
     }
     if constexpr (kFunction == Function::kSigmoid) {
       const Vec s = sigmoid(x);
@@ -99,15 +106,13 @@ struct ActivationFunction {
       slope = s + x * s * (1.f - s) * (linear + 3.f * cubic);
       return x * s;
     }
-    if constexpr (kFunction == Function::kCoarseSwish) {
-      const Vec s = coarse_logistic(x * (-1.44269504f * a)), y = x * s;
-      slope = s + a * (y - y * s);
-      return y;
-    }
-    if constexpr (kFunction == Function::kCoarseGelu) {  // the tanh form is within 0.0005 of the exact one
-      const Vec square = x * x, s = coarse_logistic(x * (-2.30220820f - 0.10294324f * square)), y = x * s;
-      slope = s + (y - y * s) * (1.59576912f + 0.21406445f * square);
-      return y;
+    if constexpr (kFunction == Function::kCoarseSwish || kFunction == Function::kCoarseGelu) {
+      constexpr bool kSwish =
+          kFunction == Function::kCoarseSwish;  // GELU's tanh form is within 0.0005 of the exact one
+      Vec rest;
+      const Vec s = coarse_logistic(x * (kSwish ? splat(-1.44269504f * a) : -2.3022082f - 0.10294324f * (x * x)), rest);
+      slope = s + x * s * rest * (kSwish ? splat(a) : 1.59576912f + 0.21406445f * (x * x));
+      return x * s;
     }
     if constexpr (kFunction == Function::kGelu) {
       Vec density;

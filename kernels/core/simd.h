@@ -151,6 +151,12 @@ INLINE Ints nearest(Vec v) {
 INLINE Vec splat(float x) { return x - Vec{}; }
 INLINE Vec vabs(Vec v) { return (Vec)((Ints)v & 0x7fffffff); }
 
+INLINE Vec vsqrt(Vec v) {
+  UNROLL
+  for (int lane = 0; lane < kLanes; ++lane) v[lane] = __builtin_sqrtf(v[lane]);  // compilers make this one instruction
+  return v;
+}
+
 template <class V>
 INLINE V larger(V a, V b) {
   return a > b ? a : b;
@@ -173,6 +179,15 @@ INLINE Vec vmin(Vec a, Vec b) {
   return _mm256_min_ps(a, b);
 #else
   return a < b ? a : b;
+#endif
+}
+
+// NaN stays NaN. On Arm that lets each bound take one instruction, where `vmax` and `vmin` take two.
+INLINE Vec clamp(Vec v, float low, float high) {
+#if defined(__aarch64__)
+  return vminq_f32(vmaxq_f32(v, splat(low)), splat(high));
+#else
+  return vmin(splat(high), vmax(splat(low), v));
 #endif
 }
 

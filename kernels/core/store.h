@@ -239,7 +239,7 @@ class Store {
     const float step = ((Vec)fold_lanes(largest, [](Ints a, Ints b) { return larger(a, b); }))[0] / 127;
     const float inverse = step > 1e-30f ? 1 / step : 0;
     h.step = std::isfinite(step) ? step : NAN;
-    store_levels(to, count, 0, LAMBDA(Index i, Index) { return nearest(load(values + i) * inverse + 128.f); });
+    store_levels(to, 1, 0, count, 0, LAMBDA(Index, Index i, Index) { return nearest(load(values + i) * inverse + 128.f); });
   }
 
   // A code is a level of the magnitude, above the sign bit.

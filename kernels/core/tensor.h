@@ -59,6 +59,12 @@ struct Reals {
   }
 };
 
+// Calls `body(values)` with the element type known to the compiler, so that loops in it do not ask.
+template <class F>
+INLINE void with_type(Reals values, F body) {
+  values.bf16 ? body(Reals{values.data, true}) : body(Reals{values.data, false});
+}
+
 // Calls `body(i, n)` for each vector of a run, with `n` a constant in all but the last call.
 template <class F>
 INLINE void for_vectors(Index count, F body) {
@@ -68,15 +74,20 @@ INLINE void for_vectors(Index count, F body) {
 }
 #define LAMBDA(...) [&](__VA_ARGS__) __attribute__((always_inline))
 
-// Stores a run of bytes. `levels(i, n)` gives each vector of them, as lanes in [0, 255].
+// Stores rows of `count` bytes, `pitch` apart. `levels(row, i, n)` gives each vector of them, as lanes in [0, 255].
 template <class F>
-INLINE void store_levels(uint8_t* to, Index count, uint8_t flipped_bits, F levels) {
+INLINE void store_levels(uint8_t* to, Index rows, Index pitch, Index count, uint8_t flipped_bits, F levels) {
   Index i = 0;
   for (; i + 4 * kLanes <= count; i += 4 * kLanes) {
-    const auto part = LAMBDA(Index v) { return levels(i + v * kLanes, kLanes); };
-    store(to + i, Quads(narrow(part(0), part(1), part(2), part(3)) ^ flipped_bits));
+    for (Index r = 0; r < rows; ++r) {
+      const auto part = LAMBDA(Index v) { return levels(r, i + v * kLanes, kLanes); };
+      store(to + r * pitch + i, Quads(narrow(part(0), part(1), part(2), part(3)) ^ flipped_bits));
+    }
   }
-  for_vectors(count - i, LAMBDA(Index j, Index n) { store(to + i + j, Bytes(narrow(levels(i + j, n)) ^ flipped_bits), n); });
+  for_vectors(count - i, LAMBDA(Index j, Index n) {
+    for (Index r = 0; r < rows; ++r)
+      store(to + r * pitch + i + j, Bytes(narrow(levels(r, i + j, n)) ^ flipped_bits), n);
+  });
 }
 
 // Channels-last frames whose pixels may lie apart, as those of a slice of a wider tensor do.
