@@ -54,12 +54,13 @@ Kernel norm(Threads pool, Tensor x, Tensor residual, Tensor out, Tensor mean, Te
       gather(pivots + s * width, 0, input + (s * chunks.rows + chunks.rows / 2) * channels, 1, channels, 0, 1);
     }
     const auto measure = [&](const Chunk& chunk, float* first, float* second, float*) {
-      const Reals from = input + chunk.offset;
       const float* pivot = pivots + chunk.frame / frames * width;
-      add_columns(chunk.rows, channels, first, second, [=](Index r, Index c, Index n) __attribute__((always_inline)) {
-        from.fetch(kFetchAhead + c * chunk.rows + r * kLanes);
-        const Vec d = from.get(r * channels + c, n) - load(pivot + c);
-        return std::pair{d, d};
+      with_type(input + chunk.offset, [=, rows = chunk.rows](Reals from) __attribute__((always_inline)) {
+        add_columns(rows, channels, first, second, LAMBDA(Index r, Index c, Index n) {
+          from.fetch(kFetchAhead + c * rows + r * kLanes);
+          const Vec d = from.get(r * channels + c, n) - load(pivot + c);
+          return std::pair{d, d};
+        });
       });
     };
     const auto settle = [&](bool measured) {
@@ -88,19 +89,23 @@ Kernel norm(Threads pool, Tensor x, Tensor residual, Tensor out, Tensor mean, Te
       }
     };
     const auto normalise = [&](const Chunk& chunk, float* u, float* y) {
-      const Reals from = input + chunk.offset;
       const float *centre = tables + 2 * (chunk.frame / frames) * width, *inverse = centre + width;
       const float *scale = layer.scale.floats(), *shift = layer.shift.floats();
-      for_channels(chunk.rows, channels, [=](Index i, Index c, Index n) __attribute__((always_inline)) {
-        from.fetch(i + kFetchAhead);
-        const Vec v = (from.get(i, n) - load(centre + c)) * load(inverse + c);
-        if (u) store(u + i, v);
-        if (y) store(y + i, v * load(scale + c, n) + load(shift + c, n));
+      with_type(input + chunk.offset, [=, rows = chunk.rows](Reals from) __attribute__((always_inline)) {
+        for_vectors(channels, LAMBDA(Index c, Index n) {
+          const Vec mean = load(centre + c), gain = load(inverse + c), a = load(scale + c, n), b = load(shift + c, n);
+          for (Index r = 0, i = c; r < rows; ++r, i += channels) {
+            from.fetch(kFetchAhead + c * rows + r * kLanes);
+            const Vec v = (from.get(i, n) - mean) * gain;
+            store(u + i, v, n);
+            if (y) store(y + i, v * a + b, n);
+          }
+        });
       });
     };
     const auto apply = [&](const Chunk& chunk, float* u) {
       float* y = u + chunks.buffer_floats();
-      normalise(chunk, saved ? u : nullptr, y);
+      normalise(chunk, u, y);
       activate_run(layer.activation, {y}, residual.reals() + chunk.offset, out.reals() + chunk.offset, chunk.size,
                    mask.of(chunk), nullptr);
       if (saved) saved.write(chunk, u, y);
@@ -141,11 +146,16 @@ Kernel norm_backward(Threads pool, Tensor gradient, Tensor addend, Tensor out, T
       layer.activation.for_precision(from).visit(
           LAMBDA(auto function) {
         if constexpr (function.kSmooth) {
-          for_channels(chunk.rows, channels, LAMBDA(Index i, Index c, Index n) {
-            Vec slope;
-            from.fetch(i + kFetchAhead);
-            function(load(u + i, n) * load(scale + c, n) + load(shift + c, n), slope);
-            store(g + i, from.get(i, n) * slope);
+          with_type(from, [=, rows = chunk.rows](Reals upstream) __attribute__((always_inline)) {
+            for_vectors(channels, LAMBDA(Index c, Index n) {
+              const Vec a = load(scale + c, n), b = load(shift + c, n);
+              for (Index r = 0, i = c; r < rows; ++r, i += channels) {
+                Vec slope;
+                upstream.fetch(kFetchAhead + c * rows + r * kLanes);
+                function(load(u + i) * a + b, slope);
+                store(g + i, upstream.get(i, n) * slope, n);
+              }
+            });
           });
         }
       });

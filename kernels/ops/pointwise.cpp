@@ -29,6 +29,9 @@ void activate_run(const Activation& activation, Reals x, Reals residual, Reals o
         out.set(i, function(input(i, n), slope), n);
         store(slopes + i, slope - kMidSlope);
       });
+    } else if (!residual && !x.bf16 && out.bf16) {  // a norm layer's usual case
+      const Reals from{x.data, false}, to{out.data, true};
+      for_vectors(count, LAMBDA(Index i, Index n) { to.fetch(i + kFetchAhead), to.set(i, function(from.get(i, n)), n); });
     } else {
       for_vectors(count, LAMBDA(Index i, Index n) { out.set(i, function(input(i, n)), n); });
     }

@@ -97,20 +97,37 @@ Kernel softmax(Threads pool, Tensor x, Tensor out) {
   x.check("x", kReal, kRead, {-1, -1, -1});
   out.check("out", kReal, kWrite, x.shape);
   return {[=, chunks = Chunks(x)] {
-    chunks.each(*pool, 1, [&](const Chunk& chunk, float* powers) {
-      for (Index at = chunk.offset; at < chunk.offset + chunk.size; at += chunks.channels) {
-        const Reals from = x.reals() + at, to = out.reals() + at;
-        Vec largest = splat(-INFINITY);
-        for_vectors(chunks.channels,
-            LAMBDA(Index i, Index n) { largest = vmax(first_lanes(from.get(i, n), n, largest), largest); });
-        const float top = max_lanes(largest);
-        const float inverse = 1 / sum_row(chunks.channels, LAMBDA(Index i, Index n) {
-                                const Vec power = vexp(from.get(i, n) - top);
-                                store(powers + i, power);
-                                return power;
-                              });
-        for_vectors(chunks.channels, LAMBDA(Index i, Index n) { to.set(i, load(powers + i) * inverse, n); });
-      }
+    chunks.each(*pool, 2, [&](const Chunk& chunk, float* powers) {
+      const Index channels = chunks.channels;
+      // Each stage goes through all the rows, so that no row's work waits for its own reduction.
+      float* by_row = powers + chunks.buffer_floats();
+      with_type(x.reals() + chunk.offset, LAMBDA(Reals from) {
+        for (Index r = 0; r < chunk.rows; ++r) {
+          Vec largest = splat(-INFINITY);
+          for_vectors(channels, LAMBDA(Index i, Index n) {
+            const Vec v = from.get(r * channels + i, n);
+            store(powers + r * channels + i, v), largest = vmax(first_lanes(v, n, largest), largest);
+          });
+          by_row[r] = max_lanes(largest);
+        }
+      });
+      with_type(out.reals() + chunk.offset, LAMBDA(Reals to) {
+        for (Index r = 0; r < chunk.rows; ++r) {
+          by_row[r] = 1 / sum_row(channels, [=, row = powers + r * channels, top = by_row[r]](
+                                                Index i, Index n) __attribute__((always_inline)) {
+                        const Vec power =
+                            to.bf16 ? coarse_exp2((load(row + i) - top) * 1.44269504f) : vexp(load(row + i) - top);
+                        store(row + i, power, n);
+                        return power;
+                      });
+        }
+        for (Index r = 0; r < chunk.rows; ++r) {
+          const float inverse = by_row[r];
+          for_vectors(channels, LAMBDA(Index i, Index n) {
+            to.set(r * channels + i, load(powers + r * channels + i) * inverse, n);
+          });
+        }
+      });
     });
   }};
 }

@@ -17,6 +17,35 @@ INLINE void copy_strided(T* __restrict to, Index to_step, const T* __restrict fr
   _Pragma("GCC unroll 4") for (Index i = 0; i < count; ++i) to[i * to_step] = from[i * from_step];
 }
 
+// Adds `factor` times the sum of the rows to `to`, as global pooling does.
+static void pool_rows(Reals to, Reals rows, Index count, Index pitch, Index columns, float factor) {
+  constexpr Index kTogether = 32;  // few enough to stay in the L1 cache from one vector of columns to the next
+  with_type(rows, LAMBDA(Reals from) {
+    for (Index first = 0; first < count; first += kTogether) {
+      for_vectors(columns, LAMBDA(Index i, Index n) {
+        Vec sum{};
+        for (Index r = first; r < std::min(count, first + kTogether); ++r) sum += from.get(r * pitch + i, n);
+        to.set(i, to.get(i, n) + factor * sum, n);
+      });
+    }
+  });
+}
+
+// Copies rows, times `factor` and, as squeeze-and-excitation does, times one row of `gains` if that is given.
+static void scale_rows(Reals out, Index out_pitch, Reals x, Index pitch, Reals gains, Index count, Index columns,
+                       float factor) {
+  with_type(out, LAMBDA(Reals to) {
+    with_type(x, LAMBDA(Reals from) {
+      for (Index r = 0; r < count; ++r) {
+        for_vectors(columns, LAMBDA(Index i, Index n) {
+          const Vec v = factor * from.get(r * pitch + i, n);
+          to.set(r * out_pitch + i, gains ? v * gains.get(i, n) : v, n);
+        });
+      }
+    });
+  });
+}
+
 // out = factor * a * b + c, where a missing `a` is 0, `b` 1 and `c` 0. All have one shape, of three axes or more.
 // With `c` the same view as `out`, axes along which it has no stride are summed.
 Kernel combine(Threads pool, Tensor out, Tensor a, Tensor b, Tensor c, float factor) {
@@ -35,6 +64,9 @@ Kernel combine(Threads pool, Tensor out, Tensor a, Tensor b, Tensor c, float fac
   bool vectors = out.strides.back() == 1 || sums_row;
   for (const Tensor* t : {&a, &b, &c}) vectors &= !*t || t->strides.back() == 0 || t->strides.back() == 1;
   const bool copies = !vectors && a.type == out.type && !b && !c && factor == 1;  // a shuffle or a transposition
+  const bool along_rows = vectors && !sums_row && a && a.strides.back() == 1;
+  const bool pools = along_rows && sums_along(outer_axes) && !b && c.data == out.data && c.strides == out.strides;
+  const bool scales = along_rows && !c && (!b || (b.strides.back() == 1 && b.strides[outer_axes] == 0));
   require(!sums_row || (c && c.data == out.data), "a sum needs c to be out");
   return {[=] {
     struct Line {
@@ -54,7 +86,16 @@ Kernel combine(Threads pool, Tensor out, Tensor a, Tensor b, Tensor c, float fac
           return t ? Line{t.reals() + offset_of(t, outer_axes, p), t.strides[outer_axes], t.strides.back()} : Line{};
         };
         const Line to = line(out), x = line(a), y = line(b), z = line(c);
-        for (Index r = rows * band / row_tasks, end = rows * (band + 1) / row_tasks; r < end; ++r) {
+        const Index first = rows * band / row_tasks, end = rows * (band + 1) / row_tasks;
+        if (pools) {
+          pool_rows(to.at, x.at, rows, x.down, count, k);
+          continue;
+        }
+        if (scales) {
+          scale_rows(to.at + first * to.down, to.down, x.at + first * x.down, x.down, y.at, end - first, count, k);
+          continue;
+        }
+        for (Index r = first; r < end; ++r) {
           const auto product = LAMBDA(Index i, Index n) {
             return !x.at ? Vec{} : y.at ? k * x.get(r, i, n) * y.get(r, i, n) : k * x.get(r, i, n);
           };
@@ -142,7 +183,9 @@ Kernel matmul(Threads pool, Tensor out, Tensor a, Tensor b, Tensor c, float fact
               pack_panels(right, b.reals() + (offset_of(b, outer_axes, p) + column * b.strides.back()), depth, width,
                           b.strides[outer_axes], b.strides.back());
           multiply(false, pointers, height, blocks, panels, width, sums, prefetcher,
-                   [=](Index top, Index count, const float* tile) {
+                   [=](Index top, Index count, float* tile) {
+                     if (across == 1 && !more)
+                       return scale_rows(to + top * down, down, {tile}, kNr, {}, count, width, factor);
                      for (Index r = top; r < top + count; ++r, tile += kNr) {
                        for (Index i = 0; across != 1 && i < width; ++i) {
                          to.put(r * down + i * across, factor * tile[i] + (more ? more.at(r * down + i * across) : 0));

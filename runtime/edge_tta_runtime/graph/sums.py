@@ -28,6 +28,8 @@ def _windows(flats: Sequence[Array], views: Sequence[View], frames: int, simplif
             merged.append((extent, *steps))
         if len(merged) > 1 and merged[-1][0] < min(_SHORT_AXIS, merged[-2][0]):
             merged[-2:] = merged[:-3:-1]
+        if len(merged) > 2 and merged[-2][0] < _SHORT_AXIS and all(axis[1] for axis in merged):
+            merged[-3:-1] = sorted(merged[-3:-1], key=lambda axis: axis[0])  # each plane has a price, so make them tall
         if len(merged) == 1:  # one long run is cut into rows, which threads can share
             extent, *steps = merged[0]
             row = np.gcd(extent, 1024).item()
