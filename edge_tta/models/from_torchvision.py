@@ -1,5 +1,4 @@
-"""Models import torch
-from torchvision."""
+"""Models from torchvision."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The commands of docs/guides/yolo.md, in order, and the decoder of docs/detection.md."""
+"""The commands of each page in docs/guides, in order, and the decoder of docs/detection.md."""
 
 import json
 import os
@@ -9,6 +9,8 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import torch
+import torchvision
 from PIL import Image
 
 import detectors
@@ -23,6 +25,14 @@ def blocks(page, language):
     return re.findall(rf"(?ms)^```{language}\n(.*?)^```", (DOCS / page).read_text())
 
 
+def follow(page, folder):
+    script = "".join([f'edge-tta() {{ {shlex.quote(sys.executable)} -m edge_tta "$@"; }}\n', *blocks(page, "sh")])
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    done = subprocess.run(["bash", "-ec", script], cwd=folder, capture_output=True, text=True, env=environment)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
 def write_dataset(folder, scenes):
     for part in ("images", "labels"):
         (folder / part).mkdir(parents=True)
@@ -33,25 +43,52 @@ def write_dataset(folder, scenes):
     (folder / "data.yaml").write_text(f"val: images\nnames: {list(detectors.NAMES)}\n")
 
 
-def test_the_guide_runs_from_the_file_to_the_decision(tmp_path):
+def test_the_yolo_guide_runs_from_the_file_to_the_decision(tmp_path):
     scenes = [detectors.scene(index, scale=2) for index in range(24)]
     frames = [pixels for pixels, _, _ in scenes]
     detectors.onnx_file(tmp_path).rename(tmp_path / "best.onnx")
     write_video(tmp_path / "clear.mp4", frames)
     write_video(tmp_path / "evening.mp4", frames + [frame // 2 for frame in frames])
     write_dataset(tmp_path / "dataset", scenes[::6])
-    script = "".join(
-        [f'edge-tta() {{ {shlex.quote(sys.executable)} -m edge_tta "$@"; }}\n', *blocks("guides/yolo.md", "sh")]
-    )
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
-    done = subprocess.run(["bash", "-ec", script], cwd=tmp_path, capture_output=True, text=True, env=environment)
-    assert done.returncode == 0, done.stderr
+    follow("guides/yolo.md", tmp_path)
 
     records = map(json.loads, (tmp_path / "boxes.jsonl").read_text().splitlines())
     for record, (_, boxes, _) in zip(records, scenes, strict=True):
         found = {each["label"]: each["box"] for each in record["detections"]}
         assert np.allclose([found[name] for name in detectors.NAMES], boxes, atol=4)
     assert all((tmp_path / name).stat().st_size for name in ("boxes.mp4", "eval.html", "both.mp4", "evening.html"))
+
+
+def test_the_classifier_guide_runs_from_the_checkpoint_to_the_decision(tmp_path):
+    rng, colours = np.random.default_rng(0), {"pass": (60, 160, 60), "fail": (160, 60, 60)}  # not in sorted order
+    classes = np.arange(24) % 2
+    pictures = (np.array([*colours.values()])[classes, None, None] + rng.integers(60, size=(24, 96, 96, 3))).astype(
+        "u1"
+    )
+    torch.manual_seed(0)
+    module = torchvision.models.mobilenet_v3_small(num_classes=2)
+    batch = torchvision.models.MobileNet_V3_Small_Weights.DEFAULT.transforms(crop_size=96, resize_size=110)(
+        torch.from_numpy(pictures).permute(0, 3, 1, 2)
+    )
+    optimiser = torch.optim.Adam(module.parameters())
+    for _ in range(6):
+        optimiser.zero_grad()
+        torch.nn.functional.cross_entropy(module(batch), torch.from_numpy(classes)).backward()
+        optimiser.step()
+    torch.optim.swa_utils.update_bn([batch], module)
+    torch.save({"model": module.state_dict(), "optimizer": optimiser.state_dict()}, tmp_path / "best.pt")
+    (tmp_path / "classes.txt").write_text("pass\nfail\n")
+    for folder, light in {"val": 1, "site": 0.8}.items():
+        for index, pixels in enumerate((pictures * light).astype("u1")):
+            (place := tmp_path / folder / list(colours)[classes[index]]).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(pixels).save(place / f"{index}.png")
+    write_video(tmp_path / "shift.mp4", [*pictures, *pictures // 2])
+    printed = follow("guides/classifier.md", tmp_path)
+
+    records = [json.loads(line) for line in (tmp_path / "shift.jsonl").read_text().splitlines()]
+    assert [record["frozen"]["label"] for record in records[:24]] == ["pass", "fail"] * 12
+    assert re.search(r"(?m)^clean +100.0 ", printed), printed
+    assert all((tmp_path / name).stat().st_size for name in ("belt.html", "site.html", "both.mp4", "shift.html"))
 
 
 def test_the_decoder_in_the_docs_reads_two_outputs(tmp_path):
