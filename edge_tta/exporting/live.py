@@ -74,7 +74,7 @@ def join(model: onnx.ModelProto, pieces: Pieces, fingerprint: str) -> None:
 
 def served(path: str | os.PathLike[str], info: ModelInfo) -> tuple[tuple[Parameter, ...], Array, Statistics]:
     """What was being served when a state file was saved, by whichever method: the parameters, values and statistics."""
-    arrays, details = state_files.load(path, info, container.Container(path, state_files.FORMAT).meta.get("method", ""))
+    arrays, details = state_files.load(path, info, state_files.method_of(path))
     try:
         parameters = AdaptedState.named(arrays, details["parameters"], info).parameters
         return parameters, arrays["values"], Statistics(arrays["mean"], arrays["var"])

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 import numpy as np
 
-from edge_tta_runtime.engine import Batch, Engine, Needs, Recording
+from edge_tta_runtime.engine import Batch, Engine, Needs, Recording, Statistics
 from edge_tta_runtime.errors import InputError
 from edge_tta_runtime.info import Array, ModelInfo
 
@@ -166,7 +166,11 @@ class Method(ABC):
     def restore(self, state: Mapping[str, Array]) -> None:
         """Take up a `state()`, perhaps made under another batch size or level, and perhaps without its frames."""
         self.values = state["values"]
-        self.statistics = type(self.statistics)(state["mean"], state["var"])
+        self.statistics = Statistics(state["mean"], state["var"])
+
+    def conditions(self) -> list[tuple[str, Array, Statistics]]:
+        """What it would serve under each condition that it remembers, after a few words that tell that one apart."""
+        return []
 
     def gradient(self, recording: Recording, gradients: Batch) -> Array | None:
         """Run the backward pass and count it. None means that it was not finite, and no state may change."""

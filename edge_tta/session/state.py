@@ -27,6 +27,10 @@ def exists(path: str | os.PathLike[str]) -> bool:
     return os.path.exists(path) and not (Path(path).is_file() and os.path.getsize(path) == 0)
 
 
+def method_of(path: str | os.PathLike[str]) -> str:
+    return str(container.Container(path, FORMAT).meta.get("method"))
+
+
 def _open(path: str | os.PathLike[str], info: ModelInfo, method: str) -> container.Container:
     file = container.Container(path, FORMAT)
     if file.meta.get("fingerprint") != info.fingerprint:

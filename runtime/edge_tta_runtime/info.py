@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 import math
 from collections.abc import Mapping
@@ -63,6 +64,9 @@ class Layer:
     input_size: int  # elements per frame
     has_statistics: bool = True  # false where a folded norm was put back as the identity, with nothing measured
     epsilon: float = 1e-5  # what a norm adds to the variance
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "epsilon", ctypes.c_float(self.epsilon).value)  # as ONNX holds it, for either engine
 
 
 @dataclass(frozen=True)
