@@ -1,8 +1,10 @@
 """Pictures, videos and sounds for the tests, made on the spot."""
 
 import io
+import struct
 import wave
 from fractions import Fraction
+from pathlib import Path
 
 import av
 import numpy as np
@@ -12,6 +14,7 @@ from edge_tta.io import sources
 from edge_tta_runtime.info import Input
 
 SPEC = Input("image", (48, 48, 3), mean=(0.5,) * 3, std=(0.5,) * 3, crop_fraction=0.875, interpolation="bicubic")
+BUNDLE = Path(__file__).parent / "released/v1/int8.etta"  # one that needs no PyTorch to make
 _OPTIONS = {
     "libx264": {"preset": "veryfast", "qp": "4"},
     "libx265": {"preset": "ultrafast", "x265-params": "log-level=none:qp=4:pools=1:frame-threads=1"},
@@ -49,23 +52,32 @@ def write_video(path, frames, codec="libx264", layout="yuv420p", *, rate=25, tim
     """`extra` may hold `options`, `colorspace`, `full_range`, `aspect`, `rotation` and `mirrored`."""
     with av.open(path if isinstance(path, io.IOBase) else f"file:{path}", "w", container) as file:
         stream = file.add_stream(codec, rate, {**_OPTIONS.get(codec, {}), **extra.get("options", {})})
-        stream.height, stream.width = frames[0].shape[:2]
-        stream.pix_fmt, stream.thread_count = layout, 1
-        tick = stream.codec_context.time_base = Fraction(1, 1000 if times_ms else rate)
+        context = stream.codec_context
+        context.height, context.width = frames[0].shape[:2]
+        context.pix_fmt, context.thread_count = layout, 1
+        tick = context.time_base = Fraction(1, 1000 if times_ms else rate)
         colour = {"dst_colorspace": extra.get("colorspace"), "dst_color_range": 2 if extra.get("full_range") else None}
         if "aspect" in extra:
-            stream.codec_context.sample_aspect_ratio = extra["aspect"]
-        if "rotation" in extra:
-            stream.set_display_rotation(extra["rotation"], hflip=extra.get("mirrored", False))
+            context.sample_aspect_ratio = extra["aspect"]
         for index, pixels in enumerate(frames):
             frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "rgb24").reformat(format=layout, **colour)
             if index == 0 and any(colour.values()):
-                stream.codec_context.colorspace = frame.colorspace
-                stream.codec_context.color_range = frame.color_range
+                context.colorspace = frame.colorspace
+                context.color_range = frame.color_range
             frame.pts, frame.time_base = times_ms[index] if times_ms else index, tick
             file.mux(stream.encode(frame))
         file.mux(stream.encode())
+    if "rotation" in extra:
+        _tag_rotation(path, extra["rotation"], extra.get("mirrored", False))
     return path
+
+
+def _tag_rotation(path, degrees, mirrored):
+    """Sets the matrix in an MP4's track header, which PyAV 17 has no call for."""
+    data, sign = bytearray(path.read_bytes()), -1 if mirrored else 1
+    cos, sin = (round(65536 * function(np.radians(degrees))) for function in (np.cos, np.sin))
+    struct.pack_into(">5i", data, data.rindex(b"tkhd") + 44, sign * cos, -sin, 0, sign * sin, cos)
+    path.write_bytes(data)
 
 
 def video_bytes(frames, container="mpegts", **arguments):

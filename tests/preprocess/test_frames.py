@@ -34,7 +34,7 @@ def fitted(frame, info=INFO, **options):
     ],
 )
 def test_resizing_agrees_with_timm(source, size, fraction, mode, interpolation):
-    from timm.data import create_transform
+    create_transform = pytest.importorskip("timm.data").create_transform
 
     detail = np.random.default_rng(0).integers(-25, 25, (*source[::-1], 1))
     pixels = (picture(*source) + detail).clip(0, 255).astype(np.uint8)

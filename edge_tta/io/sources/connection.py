@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import itertools
-import logging
 import os
 import select
 import stat
@@ -18,13 +17,8 @@ import av
 from edge_tta_runtime.errors import InputError
 
 from ..redaction import redact_address
+from . import ffmpeg
 from .base import Reading
-
-# FFmpeg reports some damage only in its log. That is read here and never shown, since it may quote a password.
-av.logging.set_level(av.logging.ERROR)
-av.logging.set_skip_repeated(False)
-logging.getLogger("libav").propagate = False
-logging.getLogger("libav").addHandler(logging.NullHandler())
 
 _PROBING = {"probesize": "1000000", "analyzeduration": "300000", "fpsprobesize": "3"}
 _TEXT_FORMATS = {"tty", "bin", "xbin", "adf", "idf"}  # FFmpeg would draw a text file as a video
@@ -101,7 +95,8 @@ class Connection:
             options["formatprobesize"] = "16384"  # a bare MJPEG stream would be studied for many seconds
         options.update(self._reading.demuxer_options)
         layout = options.pop("format", "v4l2" if self.kind == "camera" else None)
-        return av.open(place, "r", layout, container_options=options, timeout=timeout, metadata_errors="replace")
+        with ffmpeg.listening():
+            return av.open(place, "r", layout, container_options=options, timeout=timeout, **ffmpeg.LENIENT)
 
     def _explain(self, error: av.FFmpegError | OSError, waited_seconds: float) -> str:
         if ("://" in self.place and waited_seconds >= self._reading.timeout_seconds) or isinstance(error, av.ExitError):
@@ -133,7 +128,7 @@ class Connection:
         demuxer, errors, heard = self.container.demux(self.stream), 0, time.monotonic()
         while True:
             try:
-                with av.logging.Capture() as logs:
+                with ffmpeg.listening() as logs:
                     packet = next(demuxer, None)
             except av.FFmpegError as error:
                 if isinstance(error, BlockingIOError) and time.monotonic() - heard < self._reading.timeout_seconds:
@@ -183,7 +178,7 @@ class Connection:
         yield from self.ahead
         if self.kind == "file" and self.place != "-":
             size = 0
-            with contextlib.suppress(av.FFmpegError), self._open() as second:
+            with contextlib.suppress(av.FFmpegError), ffmpeg.listening(), self._open() as second:
                 for packet in itertools.islice(second.demux(video=0), _SURVEYED_PACKETS):
                     yield packet
                     if (size := size + packet.size) > _SURVEYED_BYTES:
@@ -194,7 +189,7 @@ class Connection:
         if self.kind != "file" or self.place == "-" or timestamp is None:
             return True
         try:
-            with self._open() as second:
+            with ffmpeg.listening(), self._open() as second:
                 stream = second.streams[self.stream.index]
                 second.seek(timestamp, stream=stream)
                 for packet in second.demux(stream):
@@ -209,4 +204,5 @@ class Connection:
 
     def close(self) -> None:
         self.ahead.clear()
-        self.container.close()
+        with ffmpeg.listening():
+            self.container.close()

@@ -13,7 +13,7 @@ import av
 
 from ...memory import system
 from ...preprocess import resizing
-from . import headers
+from . import ffmpeg, headers
 from .connection import Connection
 from .headers import Header
 
@@ -35,11 +35,9 @@ _ORIENTATIONS: dict[tuple[int, ...], int] = {
 
 
 def _orientation(frame: av.VideoFrame) -> int:
-    # From a thumbnail, since side data ties its frame into a cycle, which would hold a full-size one for a while.
-    data = frame.reformat(16, 16, "gray", interpolation="POINT", threads=1).side_data.get("DISPLAYMATRIX")
-    if data is None:
+    if (data := ffmpeg.display_matrix(frame)) is None:
         return 1
-    a, b, _, c, d = struct.unpack_from("5i", bytes(data))
+    a, b, _, c, d = struct.unpack_from("5i", data)
     largest = max(map(abs, (a, b, c, d))) or 1
     return _ORIENTATIONS.get(tuple(round(value / largest) for value in (a, b, c, d)), 1)
 
@@ -92,7 +90,7 @@ class Decoder:
         kept = self._context, self._owner
         stills = self._codec in ("mjpeg", "png")
         probe = self._new_context(**({"skip_frame": "all"} if stills else {"max_pixels": "1"}))
-        with av.logging.Capture() as logs, contextlib.suppress(av.FFmpegError):
+        with ffmpeg.listening() as logs, contextlib.suppress(av.FFmpegError):
             if not stills:
                 probe.width = probe.height = 0
             probe.decode(packet)
@@ -187,7 +185,7 @@ class Decoder:
 
     def _decode(self, packet: av.Packet | None, may_grow: bool = False) -> Iterator[av.VideoFrame]:
         frames, failure = [], ""
-        with av.logging.Capture() as logs:
+        with ffmpeg.listening() as logs:
             try:
                 frames = self._context.decode(packet)
             except av.FFmpegError as error:

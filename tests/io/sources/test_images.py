@@ -46,7 +46,7 @@ def test_every_colour_mode_gives_its_rgb_twin(tmp_path, mode, name, size):
 @pytest.mark.parametrize("name", ["deep.png", "deep.tif", "deep.pgm"])
 def test_sixteen_bits_are_scaled_and_not_clipped(tmp_path, name):
     grey = picture()[..., 0]
-    Image.fromarray(grey.astype(np.uint16) * 257).save(tmp_path / name)
+    Image.fromarray(grey.astype(np.int32 if name == "deep.pgm" else np.uint16) * 257).save(tmp_path / name)
     assert gap(sources.read_image(tmp_path / name, SPEC), expected(grey)[..., None].repeat(3, 2)) < 0.5
 
 

@@ -18,7 +18,7 @@ from edge_tta.io import sources
 from edge_tta.io.redaction import redact, redact_address
 from edge_tta.io.sources.alignment import Aligned
 from edge_tta.io.sources.reader import Reader
-from media import SPEC, expected, gap, pictures, read, video_bytes
+from media import BUNDLE, SPEC, expected, gap, pictures, read, video_bytes
 
 SCENES = pictures(10)
 JPEGS = [video_bytes([scene], "mjpeg", codec="mjpeg", layout="yuvj420p") for scene in SCENES]
@@ -144,9 +144,7 @@ def test_no_form_of_password_survives_redaction(address):
     assert " " in address or "hunter2" not in redact(f"cannot open '{address}': refused")
 
 
-def test_a_live_run_appends_serves_metrics_stops_on_a_signal_and_never_shows_the_password(
-    server, tiny_bundle, tmp_path
-):
+def test_a_live_run_appends_serves_metrics_stops_on_a_signal_and_never_shows_the_password(server, tmp_path):
     output = tmp_path / "frames.jsonl"
     output.write_text('{"frame": 41}\n{"frame": 42, "ti')
     command = [
@@ -154,7 +152,7 @@ def test_a_live_run_appends_serves_metrics_stops_on_a_signal_and_never_shows_the
         "-m",
         "edge_tta",
         "run",
-        tiny_bundle,
+        BUNDLE,
         f"http://{LOGIN}@{server.address}/private-hangs-up",
     ]
     command += [

@@ -55,7 +55,6 @@ def test_greyscale_video_has_three_equal_channels(tmp_path):
     assert_shows(read(write_video(tmp_path / "grey.mkv", [scene], "ffv1", "gray")), [scene])
 
 
-@pytest.mark.skipif(not hasattr(av.VideoStream, "set_display_rotation"), reason="this PyAV cannot write the tag")
 @pytest.mark.parametrize("mirrored", [False, True])
 @pytest.mark.parametrize("degrees", [0, 90, 180, 270])
 def test_phone_video_is_turned_upright(tmp_path, degrees, mirrored):
@@ -128,7 +127,7 @@ def packet_spans(path):
 )
 def test_a_damaged_stretch_is_skipped_and_reported_and_the_rest_keeps_its_numbers(tmp_path, name, codec, layout):
     scenes = [np.roll(picture(), 3 * shift, axis=1) for shift in range(60)]
-    path = write_video(tmp_path / name, scenes, codec, layout, options={"g": "10", "cluster_size_limit": "1"})
+    path = write_video(tmp_path / name, scenes, codec, layout, options={"g": "10"})
     data, spans = bytearray(path.read_bytes()), packet_spans(path)
     start, end = spans[20][0] + spans[20][1] // 2, spans[24][0]
     if name.endswith(".avi"):  # it has no timestamps, so frames can only be counted while their headers survive
