@@ -113,7 +113,7 @@ class Engine(Protocol):
     source_statistics: Statistics
 
     def predict(self, inputs: Batch, values: Array, statistics: Statistics) -> dict[str, Array]:
-        """Plain inference with fixed statistics, on any number of frames."""
+        """Plain inference with fixed statistics, on any number of frames. Calls from two threads take turns."""
 
     def forward(
         self,

@@ -62,9 +62,8 @@ def test_the_yolo_guide_runs_from_the_file_to_the_decision(tmp_path):
 def test_the_classifier_guide_runs_from_the_checkpoint_to_the_decision(tmp_path):
     rng, colours = np.random.default_rng(0), {"pass": (60, 160, 60), "fail": (160, 60, 60)}  # not in sorted order
     classes = np.arange(24) % 2
-    pictures = (np.array([*colours.values()])[classes, None, None] + rng.integers(60, size=(24, 96, 96, 3))).astype(
-        "u1"
-    )
+    blotches = rng.integers(90, size=(24, 8, 8, 3)).repeat(16, 1).repeat(16, 2)
+    pictures = (np.array([*colours.values()])[classes, None, None] + blotches).astype("u1")
     torch.manual_seed(0)
     module = torchvision.models.mobilenet_v3_small(num_classes=2)
     batch = torchvision.models.MobileNet_V3_Small_Weights.DEFAULT.transforms(crop_size=96, resize_size=110)(

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -234,3 +235,16 @@ def test_worked_example_of_a_pruned_batch_norm(numbers, engine, keep, d_scale, d
     _, found = numbers(Stacked, engine, [1, 2, 3, 6], {"logits": [1, -1, 2, 0.5]}, keep={"norm": keep})
     assert [*found["norm.weight"], *found["norm.bias"]] == pytest.approx([d_scale, 2.5], abs=1e-5)
     assert found["first.bias"] == pytest.approx(dx, abs=1e-5)
+
+
+def test_a_learning_job_may_predict_while_frames_are_served(engine):
+    batch = frames("convolutional", 2)
+    with opened("convolutional", engine) as running, ThreadPoolExecutor(2) as threads:
+        choices = [running.source_values, moved(running)]
+
+        def answers(values, times=200):
+            return [running.predict(batch, values, running.source_statistics)["logits"] for _ in range(times)]
+
+        alone = [answers(values, 1)[0] for values in choices]
+        for expected, found in zip(alone, threads.map(answers, choices), strict=True):
+            assert all(np.array_equal(expected, each) for each in found)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import mmap
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -119,6 +120,7 @@ class GraphEngine:
         layout = layouts.pop("serve")
         self._spaces = {"serve": workspace(layout.peak_bytes, kernels.Pool(threads))}
         self._serve = Program(model.schedule(plan, "serve"), layout, self._spaces["serve"], 1)
+        self._serving = threading.Lock()  # a learning job may predict too, and there is one arena for that
         pool = kernels.Pool(threads)
         for slot in range(plan.recordings if layouts else 0):
             self._spaces[str(slot)] = workspace(max(layout.peak_bytes for layout in layouts.values()), pool)
@@ -155,10 +157,11 @@ class GraphEngine:
         }
 
     def predict(self, inputs: Batch, values: Array, statistics: Statistics) -> dict[str, Array]:
-        self._spaces["serve"].load(values, statistics)
-        outputs = self._empty_outputs(inputs)
-        for frame in range(len(inputs[self.info.inputs[0].name])):
-            self._execute(self._serve, inputs, slice(frame, frame + 1), outputs)
+        with self._serving:
+            self._spaces["serve"].load(values, statistics)
+            outputs = self._empty_outputs(inputs)
+            for frame in range(len(inputs[self.info.inputs[0].name])):
+                self._execute(self._serve, inputs, slice(frame, frame + 1), outputs)
         return outputs
 
     def _fitted(self, schedule: Schedule, frames: int, keep: Mapping[str, float] | None, room: int) -> Layout:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -83,6 +84,7 @@ class TorchEngine:
         self.source_values = _flat([tensors[parameter.name] for parameter in plan.trainable])
         self.source_statistics = _joined([(tensors[mean], tensors[var]) for mean, var in statistics.values()])
         self._served: tuple[Array | None, Statistics | None] = None, None
+        self._serving = threading.Lock()  # a learning job may predict too, with other values
         self._slots: dict[int, Recording] = {}
 
     def _tensor(self, array: Array) -> Tensor:
@@ -111,7 +113,7 @@ class TorchEngine:
 
     def predict(self, inputs: Batch, values: Array, statistics: Statistics) -> dict[str, Array]:
         network = self._networks["serving"]
-        with settings(self._threads, gradients=False):
+        with self._serving, settings(self._threads, gradients=False):
             if values is not self._served[0]:
                 network.bind(self._named_values(self._tensor(values)))
             if statistics is not self._served[1]:
