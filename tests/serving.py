@@ -5,6 +5,7 @@ import http.server
 import io
 import itertools
 import json
+import os
 import socket
 import threading
 import time
@@ -18,6 +19,8 @@ import detectors
 from edge_tta.cli import main
 from edge_tta.io.sinks import Sink
 from media import write_video
+
+PATH = f"{os.environ['PATH']}:/usr/sbin"  # where Debian puts Mosquitto
 
 
 class Kept(Sink):
@@ -64,6 +67,11 @@ def boxes(record):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as spare:
         return spare.getsockname()[1]
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 def until(condition, seconds=60):

@@ -148,10 +148,10 @@ def command(**values: Any) -> None:
     cameras: dict[Any, Given] = named or {None: given}
     # Nothing is learnt yet, and Python's own handler could not run while FFmpeg waits for a server.
     with serving.signal_handlers(signal.SIG_DFL), serving.Setup(given) as setup:
-        sinks = {name: setup.sinks(name, own) for name, own in cameras.items()}
+        sinks = {name: setup.outputs.sinks(name, own) for name, own in cameras.items()}
         feeds = {name: _feed(setup.info, name, own, sinks[name]) for name, own in cameras.items()}
         sources = [source for feed in feeds.values() for source in feed.sources.values()]
-        setup.check_outputs(cameras, [source.files for source in sources])
+        setup.outputs.check(cameras, [source.files for source in sources])
         reserved = reservations(list(feeds.values()), sinks.values())
         adapter = setup.adapter(list(named), any(feed.live for feed in feeds.values()), reserved)
         shown = [f"{name} at " * bool(named) + feed.name + " (live)" * feed.live for name, feed in feeds.items()]
@@ -160,5 +160,5 @@ def command(**values: Any) -> None:
             log.info("records sum up each picture that the model gives; --masks FOLDER saves the pictures themselves")
         pipeline = Pipeline(adapter, **setup.pipeline_options)
         for name, feed in feeds.items():
-            pipeline.add(feed, sinks[name], camera=name, state=setup.state(name, cameras[name]))
+            pipeline.add(feed, sinks[name], camera=name, state=setup.outputs.state(name, cameras[name]))
         setup.serve(pipeline, given["max_frames"])

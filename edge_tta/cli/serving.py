@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import itertools
 import logging
 import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -19,15 +17,13 @@ import click
 from edge_tta_runtime.errors import EdgeTTAError, InputError
 
 from .. import methods, tasks
-from ..io.names import escaped
 from ..io.pipeline import Pipeline
-from ..io.sinks import Sink
-from ..io.sinks.records import Records
 from ..memory.ceiling import Ceiling
 from ..models.names import is_bundle
 from ..preprocess import frames
 from ..session.adapter import Adapter
 from . import options, site
+from .outputs import Outputs
 from .site import Given
 
 if TYPE_CHECKING:
@@ -129,16 +125,6 @@ def _open_model(given: Given, ceiling: Ceiling) -> Model:
     return bundle
 
 
-def _make_state_folder(folder: str) -> None:
-    try:
-        os.makedirs(folder, exist_ok=True)
-    except OSError as error:
-        raise InputError(
-            f"named cameras keep their states in a folder, and {folder} cannot be one: {error.strerror}. "
-            "Name a folder. To keep a camera's state file, move it there as NAME.state"
-        ) from error
-
-
 class Setup(contextlib.ExitStack):
     """Opens the model, and checks all that it can before a camera is kept waiting. Use it in a `with` block."""
 
@@ -159,96 +145,7 @@ class Setup(contextlib.ExitStack):
             with given.blame(key):
                 self._settings = dataclasses.replace(self._settings, **{key: None if given[key] == () else given[key]})
                 self.task = tasks.of(self.info, self._settings)
-        self._records: dict[str, Records] = {}
-        self._shared: list[Sink] | None = None
-        self._outputs = {"--report": given["report"]}
-
-    def _shared_sinks(self) -> list[Sink]:
-        sinks: list[Sink] = []
-        if self.given["metrics"]:
-            from ..io.sinks.metrics import Metrics
-
-            with self.given.blame("metrics"):
-                metrics = Metrics(self.given["metrics"])
-            self.callback(metrics.close)
-            log.info("metrics at %s", metrics.url)
-            sinks.append(metrics)
-        if self.given["mqtt"]:
-            from ..io.sinks.mqtt import Mqtt
-
-            with self.given.blame("mqtt"):
-                sinks.append(Mqtt(self.given["mqtt"]))
-        return sinks
-
-    def _path(self, key: str, name: str | None, given: Given) -> str | None:
-        """Where a camera's state, masks or video go. What was given for all cameras gains the camera's name."""
-        path = given.get(key)
-        if path and name is not None and key not in given.own:
-            stem, suffix = os.path.splitext(path)
-            path = {
-                "state": os.path.join(path, f"{escaped(name)}.state"),
-                "masks": os.path.join(path, escaped(name)),
-                "save_video": f"{stem}-{escaped(name)}{suffix}",
-            }[key]
-        if path and key != "masks":
-            self._outputs[f"--{key.replace('_', '-')}" + ("" if name is None else f" of {name}")] = path
-        return path
-
-    def state(self, name: str | None, given: Given) -> str | None:
-        return self._path("state", name, given)
-
-    def sinks(self, name: str | None, given: Given) -> list[Sink]:
-        sinks: list[Sink] = []
-        if folder := self._path("masks", name, given):
-            from ..io.sinks.masks import Masks
-
-            with given.blame("masks"):
-                if not self.task.dense:
-                    raise InputError(
-                        f"--masks needs a segmentation model or a dense map, and {self.info.name} is neither"
-                    )
-                if os.path.exists(given["masks"]) and not os.path.isdir(given["masks"]):
-                    raise InputError(f"--masks takes a folder, and {given['masks']} is a file")
-            sinks.append(Masks(folder))
-        if path := given["output"]:
-            key = path if path == "-" else os.path.realpath(path)
-            if key not in self._records:
-                is_shown = path == "-" and not os.path.isfile("/dev/stdout")
-                option = f"--output of {name}" if "output" in given.own else "--output"
-                self._outputs[option] = None if is_shown else "/dev/stdout" if path == "-" else path
-            sinks.append(self._records.setdefault(key, Records(path)))
-        if path := self._path("save_video", name, given):
-            from ..io.sinks.video import AnnotatedVideo
-
-            with given.blame("save_video"):
-                sinks.append(AnnotatedVideo(path, self.info, given["compare"]))
-        if self._shared is None:
-            self._shared = self._shared_sinks()
-        return sinks + self._shared
-
-    def check_outputs(self, cameras: Mapping[str | None, Given], files: Sequence[Iterable[str]] = ()) -> None:
-        """After `sinks`: no output would overwrite an input, or another output."""
-        given = self.given
-        if given["state"] and None not in cameras:
-            with given.blame("state"):
-                _make_state_folder(given["state"])
-        for name, own in cameras.items():
-            self.state(name, own)
-        named = [given["bundle"], given["weights"], given["labels"], given["site"] and given["site"].path]
-        options.check_outputs(self._outputs, itertools.chain(filter(None, named), *files))
-        for folder in filter(None, (self._path("masks", name, own) for name, own in cameras.items())):
-            parents = {
-                os.path.dirname(path) for own in files for path in own if path.lower().endswith((".png", ".npy"))
-            }
-            if Path(folder).resolve() in {Path(parent).resolve() for parent in parents}:
-                raise InputError(
-                    f"--masks {folder} holds input images, which could be overwritten. Choose another folder"
-                )
-        if given["report"]:
-            from .. import reports
-
-            with given.blame("report"):
-                reports.check_path(given["report"])
+        self.outputs = Outputs(given, self.task, self)
 
     def adapter(self, cameras: Sequence[str], background: bool, reserve: Mapping[str, int]) -> Adapter:
         given = self.given

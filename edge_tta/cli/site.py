@@ -97,7 +97,8 @@ def resolve(values: Mapping[str, Any]) -> tuple[Given, dict[str, Given]]:
     }
     cameras = {}
     for camera, table in site.cameras.items() if site else ():
-        own, where = {}, {"source": ("cameras", camera)}
+        own: dict[str, Any] = {}
+        where: dict[str, Keys] = {"source": ("cameras", camera)}
         with site.at(("cameras", camera)):
             checked_name(camera)
         for key, value in table.items():

@@ -106,7 +106,7 @@ class Feed:
     @property
     def total(self) -> int | None:
         """The frames that it will give, where that is known."""
-        total = self.first and self.first.total
+        total = self.first.total if self.first else None
         return total and -(-total // (self.reading.stride if len(self.sources) > 1 else 1))
 
     def counts(self) -> Counter[str]:

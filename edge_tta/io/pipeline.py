@@ -104,8 +104,8 @@ class Pipeline:
         self._attempt(partial(self._serve, max_frames))
         for stream in self.streams:
             self._attempt(partial(stream.save, self._state_frames))
-        for part in (*self._feeds, *self._sinks):
-            self._attempt(part.close)
+        for close in [feed.close for feed in self._feeds] + [sink.close for sink in self._sinks]:
+            self._attempt(close)
         if self._failure is not None:
             raise self._failure
 

@@ -19,7 +19,7 @@ from ...tasks import Overlay
 
 UNIFONT_BYTES = 9 * MIB
 # A colour for each class; neighbours are far apart in hue.
-PALETTE = np.uint8([np.multiply(255, colorsys.hsv_to_rgb(n * 0.618034 % 1, 0.85, 1 - n % 3 / 5)) for n in range(256)])
+PALETTE = np.array([colorsys.hsv_to_rgb(n * 0.618034 % 1, 0.85, 255 - n % 3 * 51) for n in range(256)]).astype(np.uint8)
 _HEAT = ((0, 120, 240, 255), (0, 30, 110, 255), (40, 130, 40, 160))  # red, green and blue, from lowest to highest
 _LONGEST_TEXT = 80
 

@@ -52,7 +52,7 @@ class AnnotatedVideo(Sink):
             )
         self._layout = _FORMATS[suffix(self._path)]
         # Measured on square frames: the libraries and the font, then an encoder and canvas for each picture.
-        self.planned_bytes = (10 + (22 if self._layout == "webm" else 13) * (1 + compare)) * MIB
+        self.planned_bytes = (12 + (22 if self._layout == "webm" else 13) * (1 + compare)) * MIB
         self.planned_bytes += UNIFONT_BYTES * (not all(map(str.isascii, info.labels)))
         self._container: Any = None
         self._closing = contextlib.ExitStack()

@@ -5,9 +5,7 @@ import getpass
 import json
 import os
 import re
-import shutil
 import signal
-import socket
 import subprocess
 import time
 
@@ -21,7 +19,7 @@ from edge_tta.io.pipeline import Pipeline
 from edge_tta.io.sinks import broker
 from edge_tta.io.sinks.mqtt import Mqtt
 from edge_tta.io.sources import Frame
-from serving import free_port, invoke, squares, until
+from serving import PATH, free_port, invoke, is_listening, squares, until
 
 LABELS = ['r"ed }} {{ 1/0', "blü/#"]
 PASSWORD = "hunter2@/#"
@@ -39,14 +37,11 @@ class Mosquitto:
         self.process, self.closing = None, contextlib.ExitStack()
 
     def start(self):
-        program = shutil.which("mosquitto", path=f"{os.environ['PATH']}:/usr/sbin")
-        self.process = subprocess.Popen([program, "-c", self._settings], stderr=subprocess.DEVNULL)
+        self.process = subprocess.Popen(
+            ["mosquitto", "-c", self._settings], env={"PATH": PATH}, stderr=subprocess.DEVNULL
+        )
         self.closing.callback(self.kill)
-        until(self._is_up)
-
-    def _is_up(self):
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", self.port)) == 0
+        until(lambda: is_listening(self.port))
 
     def kill(self):
         self.process.kill()
