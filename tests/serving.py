@@ -37,9 +37,9 @@ class Kept(Sink):
         self.closed += 1
 
 
-def invoke(*arguments, status=0):
-    """`edge-tta run`, in this process. Returns what it logged."""
-    result = CliRunner().invoke(main, ["run", "--threads", "1", *map(str, arguments)])
+def invoke(*arguments, status=0, command="run"):
+    """A command, in this process. Returns what it logged."""
+    result = CliRunner().invoke(main, [command, "--threads", "1", *map(str, arguments)])
     assert result.exit_code == status and "Traceback" not in result.output, result.output
     return result.output
 

@@ -17,6 +17,7 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 _COMMANDS = {
     "export": "Turn a trained model into a bundle that can adapt.",
     "run": "Predict and adapt on a video, a camera or images.",
+    "serve": "Answer pictures that are posted over HTTP, and adapt on them.",
     "profile": "Measure memory and speed under one ceiling or several.",
     "eval": "Compare methods on a shifted stream.",
     "inspect": "Describe a bundle.",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import logging
 import os
@@ -37,10 +38,11 @@ class Outputs:
     def __init__(self, given: Given, task: Task, closing: contextlib.ExitStack) -> None:
         self._given, self._task, self._closing = given, task, closing
         self._records: dict[str, Records] = {}
-        self._shared: list[Sink] | None = None
         self._paths = {"--report": given["report"]}  # by the option that a refusal names
 
-    def _shared_sinks(self) -> list[Sink]:
+    @functools.cached_property
+    def shared(self) -> list[Sink]:
+        """The sinks that all cameras have."""
         sinks: list[Sink] = []
         if self._given["metrics"]:
             from ..io.sinks.metrics import Metrics
@@ -99,9 +101,7 @@ class Outputs:
 
             with given.blame("save_video"):
                 sinks.append(AnnotatedVideo(path, self._task.info, given["compare"]))
-        if self._shared is None:
-            self._shared = self._shared_sinks()
-        return sinks + self._shared
+        return sinks + self.shared
 
     def check(self, cameras: Mapping[str | None, Given], files: Sequence[Iterable[str]] = ()) -> None:
         """After `sinks`: no output would overwrite an input, or another output."""

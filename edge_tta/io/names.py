@@ -6,6 +6,7 @@ import re
 
 from edge_tta_runtime.errors import InputError
 
+UNNAMED = "camera"  # where a name is needed and none was given
 LONGEST_NAME_BYTES = 64  # escaped, it still fits in a file's name
 
 

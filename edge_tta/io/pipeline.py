@@ -67,6 +67,7 @@ class Pipeline:
         self._ready = threading.Event()
         self._latest: Answer | None = None
         self._failure: BaseException | None = None
+        self._shared_sinks: Sequence[Sink] = ()  # that are there before any camera is
 
     def add(
         self,
@@ -125,7 +126,7 @@ class Pipeline:
 
     @property
     def _sinks(self) -> list[Sink]:
-        return distinct(stream.sinks for stream in self.streams)
+        return distinct([*(stream.sinks for stream in self.streams), self._shared_sinks])
 
     def _attempt(self, step: Callable[[], None]) -> None:
         """Each step is tried whatever went wrong before it, and the first failure is the one that is raised."""
@@ -142,11 +143,16 @@ class Pipeline:
     def _reserve_decoder(self, feed: Feed, size: int) -> None:
         self.adapter.reserve("decoder", size + sum(other.decoder_bytes for other in self._feeds if other is not feed))
 
-    def _serve(self, max_frames: int | None) -> None:
-        for name, size in reservations(self._feeds, [self._sinks]).items():
+    def _prepare(self, reserved: Mapping[str, int]) -> None:
+        for name, size in reserved.items():
             self.adapter.reserve(name, size)
         for stream in self.streams:
             stream.open_sinks()
+        for sink in self._sinks:
+            sink.start()
+
+    def _serve(self, max_frames: int | None) -> None:
+        self._prepare(reservations(self._feeds, [self._sinks]))
         totals = [min(filter(None, [feed.total, max_frames]), default=0) for feed in self._feeds]
         active = {stream: stream.feed for stream in self.streams if stream.feed}
         sources = sum(len(feed.sources) or 1 for feed in self._feeds) + len(self._sinks)

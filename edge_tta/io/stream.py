@@ -32,6 +32,7 @@ class Stream:
         self.camera, self.feed, self.sinks, self.path, self.stopping = camera, feed, sinks, path, stopping
         self.frames = 0
         self.dropped_records = 0
+        self.unanswered = Counter(dropped_frames=0, skipped_frames=0)  # of those that were brought to it
         self.error: str | None = None
         self.saved_frames, self.saved_at = 0, time.monotonic()
         self._missing: list[str] = []
@@ -50,7 +51,7 @@ class Stream:
         return "HTTP" if self.feed is None else self.feed.name
 
     def counts(self) -> dict[str, int]:
-        counts = (self.feed.counts() if self.feed else Counter()) + Counter(dropped_records=self.dropped_records)
+        counts = (self.feed.counts() if self.feed else self.unanswered) + Counter(dropped_records=self.dropped_records)
         return {name: counts[name] for name in COUNTS}
 
     def open_sinks(self) -> None:

@@ -77,6 +77,13 @@ class Camera:
         return self._runtime.ceiling.explicit_bytes or self._runtime.governor.limit_bytes
 
     @property
+    def spare_bytes(self) -> int:
+        """How much more can be reserved before the plan falls to a lower level of adaptation."""
+        with self._runtime.turn():
+            governor = self._runtime.governor
+            return governor.limit_bytes - governor.smallest_ceilings()[self.plan.level]
+
+    @property
     def peak_bytes(self) -> int:
         """The measured peak, counted as the ceiling is."""
         if self._last_report and not self._runtime.ceiling.whole_process:

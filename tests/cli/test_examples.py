@@ -26,7 +26,7 @@ from edge_tta.cli import main
 from media import pictures, write_video
 
 ROOT = Path(__file__).parents[2]
-NAMES = ("cli", "media", "formats", "deployment", "api", "memory", "cameras", "pipeline")
+NAMES = ("cli", "media", "formats", "deployment", "api", "memory", "cameras", "pipeline", "http")
 PAGES = [ROOT / "docs" / f"{name}.md" for name in NAMES]
 
 
@@ -73,9 +73,11 @@ def test_every_command_in_the_docs_has_options_that_exist(page):
         assert set(re.findall(r" (--?[a-z][a-z-]*)", arguments)) <= known
 
 
-def test_every_option_of_run_is_in_its_reference():
-    flags = [option.opts[-1] for option in main.get_command(click.Context(main), "run").params]
-    assert [flag for flag in flags if flag.startswith("-") and f"`{flag}" not in PAGES[0].read_text()] == []
+@pytest.mark.parametrize(("name", "pages"), [("run", ["cli"]), ("serve", ["cli", "http"])])
+def test_every_option_is_in_its_reference(name, pages):
+    flags = [option.opts[-1] for option in main.get_command(click.Context(main), name).params]
+    text = "".join((ROOT / "docs" / f"{page}.md").read_text() for page in pages)
+    assert [flag for flag in flags if flag.startswith("-") and f"`{flag}" not in text] == []
 
 
 def start(unit, folder, **settings):

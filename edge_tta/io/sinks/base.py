@@ -30,6 +30,9 @@ class Sink:
     def open(self, stream: Stream) -> None:
         """Called for each camera, before its first frame."""
 
+    def start(self) -> None:
+        """Called once, before the first frame of any camera."""
+
     def write(self, answer: Answer) -> None:
         raise NotImplementedError
 

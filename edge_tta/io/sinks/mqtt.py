@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from edge_tta_runtime.sizes import MIB
 
 from ... import __version__
-from ..names import escaped
+from ..names import UNNAMED, escaped
 from .base import Answer, Sink
 from .broker import Broker
 
@@ -30,7 +30,7 @@ def _identifier(text: str) -> str:
 
 
 def _name(stream: Stream) -> str:
-    return stream.camera.name or "camera"
+    return stream.camera.name or UNNAMED
 
 
 def _entities(stream: Stream) -> Iterator[tuple[str, str, dict[str, str]]]:
@@ -80,6 +80,8 @@ class Mqtt(Sink):
         self._set_status(stream, "offline")
         self._last[stream] = None
         stream.camera.history.listeners.append(partial(self._on_event, stream))
+
+    def start(self) -> None:
         self._broker.start()
 
     def _on_event(self, stream: Stream, event: dict[str, Any]) -> None:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import io
 import os
 import struct
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,15 +30,17 @@ warnings.filterwarnings("ignore", module=r"PIL\.(Tiff|Jpeg)ImagePlugin")
 _SURVEYED_HEADERS = 256  # read before the first frame; a larger image after these is reserved for when it comes
 _PIXEL_BYTES = {"1": 1, "L": 1, "P": 1, "I;16": 2, "I;16B": 2, "I;16L": 2}  # as Pillow holds them; other modes take 4
 _WHOLE_COPIES = {"WEBP": 4.0, "AVIF": 3.0, "GIF": 2.0}  # decoders with full-size buffers of their own
+_POSTED_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF")
 _ROWS_PER_STRIP = 278
 _LIBRARY_BYTES = 2 * MIB
 _SCALER_BYTES = 18 * MIB  # FFmpeg's libraries, which only small images are scaled with
 
 
 @contextlib.contextmanager
-def _opened(path: str | os.PathLike[str]) -> Iterator[Image.Image]:
+def _opened(path: str | os.PathLike[str], data: bytes | None = None) -> Iterator[Image.Image]:
     try:
-        with contextlib.closing(Image.open(path)) as image:
+        image = Image.open(path) if data is None else Image.open(io.BytesIO(data), formats=_POSTED_FORMATS)
+        with contextlib.closing(image):
             resizing.check_size(*image.size, name=str(path))
             yield image
     except InputError:
@@ -57,16 +60,20 @@ def _shrink(image: Image.Image, spec: Input) -> int:
     return round(full_width / drafted[1][2]) if drafted else 1
 
 
+def _file_bytes(image: Any) -> int:
+    return os.path.getsize(image.filename) if image.filename else len(image.fp.getvalue())
+
+
 def _decoding_bytes(image: Any, full_size: tuple[int, int], spec: Input) -> int:
     pixels = image.width * image.height
     held = pixels * _PIXEL_BYTES.get(image.mode, 4) * _WHOLE_COPIES.get(image.format or "", 1.0)
     if image.format == "TIFF":
         if image.info.get("compression") != "raw":  # libtiff maps the file, and decodes it a strip at a time
             strip_rows = min(image.height, image.tag_v2.get(_ROWS_PER_STRIP, image.height))
-            held += os.path.getsize(image.filename) + 8 * image.width * strip_rows + 2 * MIB
+            held += _file_bytes(image) + 8 * image.width * strip_rows + 2 * MIB
         held += 4 * pixels * (resizing.exif_orientation(image) > 1)  # Pillow turns a TIFF as it loads it
     elif image.format in ("WEBP", "AVIF"):
-        held += 2 * os.path.getsize(image.filename) + 4 * MIB
+        held += 2 * _file_bytes(image) + 4 * MIB
     if image.info.get("progressive"):  # every coefficient is kept, in 16 bits, whatever the scale
         blocks = [across * down for _, across, down, _ in image.layer]
         held += 2 * (full_size[0] + 16) * (full_size[1] + 16) * sum(blocks) / max(blocks)
@@ -81,6 +88,20 @@ def read_fitted(path: str | os.PathLike[str], spec: Input) -> Fitted:
     with _opened(path) as image:
         full_size = image.size
         return resizing.fit_image(image, spec, full_size, _shrink(image, spec))
+
+
+def load_decoders() -> None:
+    """Import now what `decode_image` may need, so that a plan counts it."""
+    for name in ("av", *(f"PIL.{kind}ImagePlugin" for kind in ("Jpeg", "Png", "WebP", "Bmp", "Tiff"))):
+        importlib.import_module(name)
+
+
+def decode_image(data: bytes, spec: Input, reserve: Callable[[int], None], name: str = "the picture") -> Fitted:
+    """An image file's content. `reserve` is told what decoding will hold, and may raise to refuse it."""
+    with _opened(name, data) as image:
+        full_size, shrunk = image.size, _shrink(image, spec)
+        reserve(_decoding_bytes(image, full_size, spec))
+        return resizing.fit_image(image, spec, full_size, shrunk)
 
 
 def read_mask(path: str | os.PathLike[str], spec: Input) -> Array:

@@ -89,6 +89,7 @@ def test_results_come_when_they_change_with_events_and_availability(mosquitto, s
     mosquitto.start()
     heard = mosquitto.listen()
     stream.open_sinks()
+    stream.sinks[0].start()
     until(lambda: heard.get(f"{TOPIC}/status"))
     for count in (2, 2, 2, 1, 1, 0):
         show(stream, count)
@@ -119,6 +120,7 @@ def test_a_broker_that_is_away_costs_no_frames_or_memory_and_then_hears_the_pres
     if outage == "stalled":
         mosquitto.start()
     stream.open_sinks()
+    stream.sinks[0].start()
     if outage == "stalled":
         until(lambda: connection._connected)
         mosquitto.process.send_signal(signal.SIGSTOP)
