@@ -31,7 +31,8 @@ PAGES = [ROOT / "docs" / f"{name}.md" for name in NAMES]
 
 
 def blocks(page, language):
-    return re.findall(rf"(?ms)^```(?:{language})\n(.*?)^```", page.read_text())
+    found = re.findall(r"(?ms)^```(\w*)\n(.*?)^```", page.read_text())
+    return [text for kind, text in found if kind in language.split("|")]
 
 
 @pytest.fixture
