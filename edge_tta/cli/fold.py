@@ -26,7 +26,7 @@ def _remembered(model: Bundle, state: str, number: int | None) -> Array | None:
         with Adapter(model, name) as adapter:
             adapter.load_state(state)
             trainable = adapter.plan.trainable
-            found = [(text, live_values(model, trainable, *rest)) for text, *rest in adapter.method.conditions()]
+            found = [(each[0], live_values(model, trainable, *each[1:])) for each in adapter.method.conditions()]
     if number is None and not found:
         return None
     number = number or (1 if len(found) == 1 else 0)

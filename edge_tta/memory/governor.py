@@ -34,6 +34,7 @@ def same_work(first: Plan, second: Plan) -> bool:
 class Governor:
     def __init__(self, model: Model, needs: Needs, threads: int | None, ceiling: Ceiling, ledger: Ledger) -> None:
         self.model, self._needs, self.ceiling, self.ledger = model, needs, ceiling, ledger
+        ledger.count_cameras(needs.cameras)
         self._shrinking: dict[str, tuple[int, int]] = {}  # by name: the frame from which it may shrink, and to what
         self._machine_bytes = ceiling.machine_bytes(ledger.baseline_bytes)
         self._seen_peak_bytes = ceiling.usage().peak_bytes
@@ -95,10 +96,12 @@ class Governor:
         before = self._needs
         if cameras > before.cameras:
             self._needs = replace(before, cameras=cameras)
+            self.ledger.count_cameras(cameras)
             try:
                 self.plan = self._choose(self.ledger.fixed())
             except BaseException:
                 self._needs = before
+                self.ledger.count_cameras(before.cameras)
                 raise
 
     def reserve(self, name: str, size: int | str, frame: int, at_once: bool = False) -> None:

@@ -5,6 +5,7 @@ Sources, sinks and hosts state their own sizes and enter them here, through `res
 
 from __future__ import annotations
 
+import math
 import numbers
 import sys
 from collections.abc import Mapping
@@ -21,6 +22,7 @@ MARGIN_BYTES = 4 * MIB  # kept free between a plan and its ceiling
 FFMPEG_BYTES = 19 * MIB  # its libraries, which stay loaded after a video, or a frame that needs resizing
 _LEEWAY_BYTES = 2 * MIB  # of the margin, what start-up may use; the rest is for leftovers, reports and state files
 _USUAL_RESIZE_BYTES = 2 * MIB
+_HISTORY_BYTES = MIB // 3  # a camera's points and events at their fullest, and their copy in a report
 # What a usual install holds before the first plan.
 _USUAL_PROCESS_BYTES = 37 * MIB
 _USUAL_GROWTH_BYTES = 10 * MIB
@@ -66,6 +68,12 @@ class Ledger:
         self.entries = {name: size_in_bytes(size) for name, size in (reserved or {}).items()}
         self.entries["input"] = self.least_input_bytes + resizes * (FFMPEG_BYTES + _USUAL_RESIZE_BYTES + MIB)
 
+    def count_cameras(self, cameras: int) -> None:
+        """The margin covers the first one's history."""
+        self.entries.pop("histories", None)
+        if cameras > 1:
+            self.entries["histories"] = (cameras - 1) * _HISTORY_BYTES
+
     def fixed(self, changes: Mapping[str, int] | None = None) -> dict[str, int]:
         """All the entries, as they would stand after `changes`."""
         entries = {**self.entries, **(changes or {})}
@@ -77,6 +85,7 @@ class Ledger:
         if working_bytes:
             self._loaded_bytes = self._resizer_bytes
         copied_bytes = self._info.frame_bytes if working_bytes or self._bgr else 0
-        return (
-            self._loaded_bytes + working_bytes + frames.count(frame) * (self._result_bytes + copied_bytes) // MIB * MIB
-        )
+        count = frames.count(frame)
+        if count > 1:  # a batch is answered in parts, which are then joined
+            copied_bytes += 4 * math.prod(self._info.outputs["logits"])
+        return self._loaded_bytes + working_bytes + count * (self._result_bytes + copied_bytes) // MIB * MIB

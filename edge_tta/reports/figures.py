@@ -20,6 +20,7 @@ PARTS = {
     "method": "Method's state",
     "decoder": "Decoder",
     "input": "Inputs and results",
+    "histories": "Cameras' histories",
 }
 LEVELS = {"gradients": "Gradient steps", "statistics": "Statistics only", "frozen": "Frozen"}
 MISSING = "-"

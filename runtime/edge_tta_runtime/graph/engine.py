@@ -87,13 +87,12 @@ class GraphModel:
             op.inputs[role] for op in serve if op.kind == "onnx" for role in ("model", "slope") if role in op.inputs
         }
         libraries = ops * _BYTES_PER_OP + bool(models) * segments.LIBRARY_BYTES + len(models) * segments.SESSION_BYTES
-        outputs = 4 * plan.batch * sum(math.prod(self.info.outputs[name]) for name in plan.outputs)
+        # The logits that are served belong to their caller's results.
+        copies = {name: spaces - (name == "logits") for name in plan.outputs}
+        outputs = [4 * plan.batch * count * math.prod(self.info.outputs[name]) for name, count in copies.items()]
         scratch = {kind: self._scratch_bytes(self.schedule(plan, kind), layout) for kind, layout in layouts.items()}
         pools = scratch.pop("serve") + max(scratch.values(), default=0)
-        # Of a large output there is one more: the caller's last answer, or once that is dropped its spare memory.
-        serving = self.schedule(plan, "serve")
-        spare = 4 * sum(serving.buffers[name].size for name in serving.external)
-        working = arenas - saved + spaces * outputs + spare + threads * pools
+        working = arenas - saved + sum(outputs) + threads * pools
         working += plan.recordings * plan.batch * self.info.frame_bytes if plan.replay else 0
         return {"libraries": libraries, "weights": weights, "working": working, "saved": saved}
 
