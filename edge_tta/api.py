@@ -108,10 +108,10 @@ def torch_model(
     from .models.opening import resolve
 
     has_frames = calibrate is not None
-    prepare = (*preparation.checked(prepare, has_frames), *preparation.for_method(method, options, has_frames))
+    choices = (*preparation.checked(prepare, has_frames), *preparation.for_method(method, options, has_frames))
     calibration.check(calibrate)
     source = resolve(model, **described)
-    module = preparation.modify(source.module, prepare)
+    module = preparation.modify(source.module, choices)
     wrapped = TorchModel(module, source.inputs, source.labels, source.name, device)
     activation = wrapped.final_activation
     wrapped.info = source.settle(wrapped.info, activation)
@@ -119,12 +119,12 @@ def torch_model(
         wrapped.keep_final_activation()
     ceiling.count_device(device, wrapped.weight_bytes)
     if has_frames:
-        wrapped.info = replace(wrapped.info, prepared=_calibrated(wrapped, prepare, calibrate, ceiling))
+        wrapped.info = replace(wrapped.info, prepared=_calibrated(wrapped, choices, calibrate, ceiling))
         release()
     return wrapped
 
 
-def _calibrated(model: Model, prepare: Sequence[str], calibrate: Any, ceiling: Ceiling) -> dict[str, Any]:
+def _calibrated(model: Model, prepare: Sequence[Any], calibrate: Any, ceiling: Ceiling) -> dict[str, Any]:
     from .memory.ledger import MARGIN_BYTES, baseline_bytes
     from .methods import preparation
     from .models import calibration

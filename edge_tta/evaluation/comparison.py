@@ -186,7 +186,7 @@ def evaluate(
         info, settings = frozen.describe()
         wanted = tasks.of(info, tasks.Settings(classes=classes)).wanted if len(classes) else None
         score = scores.of(tasks.of(info, settings), [] if wanted is None else wanted.tolist())
-        dataset = Opener(score, frames and frames + OPENING_FRAMES, crop and region(crop))(data, annotations)
+        dataset = Opener(score, frames and frames + OPENING_FRAMES, region(crop) if crop else None)(data, annotations)
         shifted, order = conditions.choose(listed(shifts), severity, order, dataset)
         first = dataset.shifted(*shifted[0]) if isinstance(dataset, Published) else dataset
         score.labelled = first.labels is not None

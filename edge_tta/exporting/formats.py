@@ -78,7 +78,7 @@ def _simplified(proto: onnx.ModelProto) -> onnx.ModelProto:
 
 def _write(proto: onnx.ModelProto, traced: Traced, info: ModelInfo, path: PathLike) -> None:
     """With what a host must know to prepare frames and read answers, beside any metadata that the file had."""
-    described = {"inputs": [asdict(spec) for spec in info.inputs], "labels": info.labels}
+    described: dict[str, object] = {"inputs": [asdict(spec) for spec in info.inputs], "labels": info.labels}
     if [value.name for value in proto.graph.output] == [value.name for value in traced.proto.graph.output]:
         described |= {"task": info.task, "task_options": info.task_options}
     notes = {entry.key: entry.value for entry in proto.metadata_props}

@@ -85,7 +85,8 @@ def read(source: Any, info: ModelInfo) -> tuple[Batch, Array | None]:
     clips = {index for index in chosen if suffix(files[index]) not in IMAGE_SUFFIXES - {".gif"}}
     stills = len(chosen) - len(clips)
     share = max(1, min(_CLIP_FRAMES, limit - stills) // max(1, len(clips)))
-    images, origins = np.empty((stills + share * len(clips), *spec.shape), np.uint8), []
+    images = np.empty((stills + share * len(clips), *spec.shape), np.uint8)
+    origins: list[int] = []
     for index in track(chosen, "reading calibration files"):
         for pixels in (
             _spread(files[index], spec, share) if index in clips else [sources.read_image(files[index], spec)]

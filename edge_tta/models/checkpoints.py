@@ -28,7 +28,7 @@ _ODD_COUNT = 1013  # of classes: no other layer is as wide, so it shows which te
 
 def _flat(content: Any, prefix: str = "", depth: int = 0) -> dict[str, torch.Tensor]:
     """Every tensor by its dotted path, so that a nested key and a wrapper's prefix are the same thing."""
-    found = {}
+    found: dict[str, torch.Tensor] = {}
     if isinstance(content, Mapping) and "_modules" not in content and depth < _MAX_DEPTH:  # not a pickled module
         for key, value in content.items():
             name = _WRAPPERS.sub("", f"{prefix}{key}")

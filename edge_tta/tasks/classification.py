@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -17,8 +17,8 @@ from .result import Result
 
 class Classification(Task):
     name = "classify"
-    takes: Any = ("classes", "top_k")
-    drops: Any = ("softmax",)
+    takes: ClassVar[tuple[str, ...]] = ("classes", "top_k")
+    drops: ClassVar[tuple[str, ...]] = ("softmax",)
     metric = "accuracy"
     softmax = has_entropy = self_taught = True
 

@@ -23,7 +23,7 @@ class Sensor:
     """Frames are uint8 (height, width, channels), all of one size. The exposure follows the light with a lag."""
 
     def __init__(self, shape: tuple[int, ...], seed: int = 0) -> None:
-        self._size, self._seed, self._rng = shape[:2], seed, np.random.default_rng(seed)
+        self._size, self._seed, self._rng = (shape[0], shape[1]), seed, np.random.default_rng(seed)
         # Drawing noise costs more than all the rest, so each frame takes a stretch of one long draw.
         self._noise = self._rng.standard_normal(2 * int(np.prod(shape)), np.float32)
         self._effects: dict[str, Effect] = {}

@@ -44,7 +44,7 @@ def _blurred(light: Array, radius: float, passes: int = 1) -> Array:
 
 def night(height: int, width: int, rng: Rng) -> Effect:
     """Under a fifth of the light for each step of severity, left in pools under a few lamps, with little colour."""
-    pools = sum(_glow(height, width, *rng.uniform(0.1, 0.9, 2).tolist(), 0.25) for _ in range(3))
+    pools = sum(_glow(height, width, row, column, 0.25) for row, column in rng.uniform(0.1, 0.9, (3, 2)).tolist())
     pools = pools / np.mean(pools)
 
     def effect(light: Array, severity: float, frame: int) -> Array:

@@ -76,8 +76,8 @@ class MeanAveragePrecision(Score):
     def __init__(self, task: Task, classes: Sequence[int] = ()) -> None:
         super().__init__(task, classes)
         # Precision is wanted at every recall, so outputs are decoded again with next to no threshold.
-        loose = {"threshold": 0.001} if "threshold" in task.takes else {}
-        self._decoder = type(task)(task.info, replace(task.settings, **loose))
+        threshold = 0.001 if "threshold" in task.takes else None
+        self._decoder = type(task)(task.info, replace(task.settings, threshold=threshold))
 
     def read(self, data: Path, annotations: Path | None) -> Labelled | None:
         found = box_labels.read(data, annotations)

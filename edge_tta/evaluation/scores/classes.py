@@ -27,7 +27,7 @@ _YES_OR_NO = {"1": True, "true": True, "yes": True, "x": True, "0": False, "fals
 def _class_rows(names: Sequence[str], hits: Array, true: Array, answered: Array) -> list[dict[str, Any]]:
     return [
         {
-            "name": names[index],
+            "name": names[int(index)],
             "count": int(true[index]),
             "recall": float(100 * hits[index] / true[index]) if true[index] else None,
             "precision": float(100 * hits[index] / answered[index]) if answered[index] else None,

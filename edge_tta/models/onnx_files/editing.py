@@ -92,7 +92,9 @@ def hoist_constants(graph: onnx.GraphProto) -> None:
         key = node.attribute[0].name if node.op_type == "Constant" else None
         if key == "value" or key in _LITERALS:
             value = attribute(node, key)
-            graph.initializer.append(value if key == "value" else numpy_helper.from_array(_LITERALS[key](value)))
+            graph.initializer.append(
+                value if key == "value" else numpy_helper.from_array(np.array(value, _LITERALS[key]))
+            )
             graph.initializer[-1].name = node.output.pop()
     keep_only(graph.node, [bool(node.output) for node in graph.node])
 

@@ -55,8 +55,9 @@ def _layer_norms(editor: Editor) -> Iterator[tuple[onnx.NodeProto, onnx.NodeProt
     for node, found in _matches(editor, _LAYER_NORM):
         two, epsilon, scale, shift = (editor.constant(found[key]) for key in ("two", "epsilon", "scale", "shift"))
         axes = [_axes(editor, found[key]) for key in ("mean", "variance")]
-        is_vector = scale is not None and scale.ndim == 1 and np.shape(shift) == scale.shape
-        if is_vector and axes == [[-1], [-1]] and np.array_equal(np.ravel(two), [2]) and epsilon is not None:
+        if two is None or epsilon is None or scale is None or shift is None:
+            continue
+        if shift.shape == scale.shape == (scale.size,) and axes == [[-1], [-1]] and two.ravel().tolist() == [2]:
             inputs = [found[key] for key in ("x", "scale", "shift")]
             yield node, helper.make_node("LayerNormalization", inputs, node.output, epsilon=epsilon.item())
 

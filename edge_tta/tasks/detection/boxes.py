@@ -27,7 +27,7 @@ class Boxes(NamedTuple):
     class_ids: Array
     rows: Array  # of the raw output
 
-    def take(self, which: Array | slice) -> Boxes:
+    def take(self, which: Array | np.bool_ | slice) -> Boxes:
         return Boxes(*(field[which] for field in self))
 
     def with_area(self) -> Boxes:

@@ -150,7 +150,7 @@ class Detr(_Squashed):
     nms = False
 
     def boxes(self, code: Array, rows: Array) -> Array:
-        scaled = sigmoid(code) * np.float32(self.size[::-1] * 2)
+        scaled = sigmoid(code) * np.array(self.size[::-1] * 2, np.float32)
         return corners(scaled[:, :2], scaled[:, 2:])
 
 

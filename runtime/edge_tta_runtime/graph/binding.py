@@ -267,7 +267,8 @@ class Program:
         return bind_sum(op, self.flat, self.frames, self._pool)
 
     def _bind_math(self, op: Op) -> Iterable[Step]:
-        yield bind_math(self.flat(op.inputs["x"]), self.flat(op.out), *op.attrs["function"], "slope" in op.attrs)
+        name, argument = op.attrs["function"]
+        yield bind_math(self.flat(op.inputs["x"]), self.flat(op.out), name, argument, "slope" in op.attrs)
 
     def _bind_onnx(self, op: Op) -> Iterable[Step]:
         inputs = [self.flat(name) for role, name in op.inputs.items() if role.startswith("x")]
