@@ -154,7 +154,7 @@ class Feed:
     def start(
         self, reserve: Callable[[int], None], event: Callable[[str, str, int], None], ready: threading.Event
     ) -> None:
-        """`reserve` is asked before `decoder_bytes` changes. `ready` is set whenever there may be something to take."""
+        """`reserve` is asked before `decoder_bytes` changes. `ready` is set when a lone source gives something."""
         self._reserve, self._on_event, self._ready = reserve, event, ready
         if self.sources:
             self._read()
@@ -183,7 +183,7 @@ class Feed:
 
             self._reader = Aligned(self.sources, self.reading.stride)
         else:
-            self._reader = Reader(*self.sources.values())
+            self._reader = Reader(next(iter(self.sources.values())), self._ready)
         self._heard = time.monotonic()
 
     def _reopen(self) -> None:

@@ -177,7 +177,7 @@ class Pipeline:
                 progress.advance(answered)
                 self._save_one()
                 if not answered and not alone:
-                    self._ready.wait(0.002)
+                    self._ready.wait(POLL_SECONDS if all(len(feed.sources) < 2 for feed in self._feeds) else 0.002)
 
     def _take(self, stream: Stream, feed: Feed, seconds: float) -> Frame | None:
         try:

@@ -20,8 +20,9 @@ class Reader:
     results do not depend on how far ahead the decoder was.
     """
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, ready: threading.Event | None = None) -> None:
         self.source = source
+        self._ready = ready  # set whenever there is something to take, for a caller that reads several
         self._replaced = 0
         self.ended = False
         self._items: collections.deque[Frame | Callable[[], None]] = collections.deque()
@@ -47,6 +48,8 @@ class Reader:
                     self._changed.wait()
             self._items.append(item)
             self._changed.notify()
+        if self._ready is not None:
+            self._ready.set()
 
     def _reserve_in_turn(self, size: int) -> None:
         granted = threading.Event()
