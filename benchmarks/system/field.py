@@ -16,18 +16,14 @@ import itertools
 import json
 import random
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Callable, Iterator
-from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
-import av
 import numpy as np
 
 import edge_tta
@@ -35,7 +31,7 @@ from edge_tta.io import sources, tables
 from edge_tta_runtime.bundle import Bundle
 from edge_tta_runtime.info import Array, Input
 
-LOGIN = "camera:hunter2"
+from .rig import LOGIN, Camera, write_h264
 
 
 def noisy(files: list[Path], spec: Input) -> Iterator[Array]:
@@ -45,68 +41,14 @@ def noisy(files: list[Path], spec: Input) -> Iterator[Array]:
 
 
 def encode(options: argparse.Namespace, path: Path) -> None:
-    """480p H.264 without B-frames, as cameras send it. Every frame is a new scene, so learning never rests."""
-    with av.open(str(path), "w") as file:
-        settings = {"preset": "veryfast", "tune": "zerolatency", "g": "15", "b": "4M", "threads": "1"}
-        stream = file.add_stream("libx264", 15, settings)
-        stream.width, stream.height = 640, 480
-        for pixels in noisy(tables.read_dataset(options.images).files[:450], Input("image", (240, 320, 3))):
-            file.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
-        file.mux(stream.encode())
+    """Every frame is a new scene, so learning never rests."""
+    write_h264(path, noisy(tables.read_dataset(options.images).files[:450], Input("image", (240, 320, 3))), 640, 480)
 
 
-class Camera:
-    """MediaMTX, and a thread that keeps publishing a clip to it."""
-
-    def __init__(self, options: argparse.Namespace, folder: Path, rate: int) -> None:
-        with socket.create_server(("127.0.0.1", 0)) as spare:
-            port = spare.getsockname()[1]
-        user, password = LOGIN.split(":")
-        settings = dict.fromkeys(("rtmp", "hls", "webrtc", "srt"), False)
-        settings |= {"rtspAddress": f"127.0.0.1:{port}", "rtspTransports": ["tcp"], "paths": {"camera": {}}}
-        rights = [{"action": "publish"}, {"action": "read"}]
-        settings["authInternalUsers"] = [{"user": user, "pass": password, "permissions": rights}]
-        (folder / "mediamtx.yml").write_text(json.dumps(settings))
-        self.url, self._folder, self._rate = f"rtsp://{LOGIN}@127.0.0.1:{port}/camera", folder, rate
-        self._command = [options.mediamtx, str(folder / "mediamtx.yml")]
-        self._closed, self.publishing = False, threading.Event()
-        if not (folder / "clip.mp4").exists():
-            encode(options, folder / "clip.mp4")
-        self.start()
-        self._thread = threading.Thread(target=self._publish)
-        self._thread.start()
-
-    def start(self) -> None:
-        self.server = subprocess.Popen(self._command, cwd=self._folder, stdout=subprocess.DEVNULL)
-
-    def _publish(self) -> None:
-        while not self._closed:
-            with contextlib.suppress(av.FFmpegError), av.open(str(self._folder / "clip.mp4")) as clip:
-                packets = [(bytes(packet), packet.is_keyframe) for packet in clip.demux() if packet.size]
-                with av.open(self.url, "w", "rtsp", options={"rtsp_transport": "tcp"}) as sink:
-                    stream, start = sink.add_stream_from_template(clip.streams.video[0]), time.monotonic()
-                    for index, (data, is_keyframe) in enumerate(itertools.cycle(packets)):
-                        if self._closed:
-                            return
-                        time.sleep(max(0, start + index / self._rate - time.monotonic()))
-                        start = max(start, time.monotonic() - index / self._rate - 0.5)  # no catching up after a stall
-                        packet = av.Packet(data)
-                        packet.stream, packet.time_base, packet.is_keyframe = (
-                            stream,
-                            Fraction(1, self._rate),
-                            is_keyframe,
-                        )
-                        packet.pts = packet.dts = index
-                        sink.mux(packet)
-                        self.publishing.set()
-            self.publishing.clear()
-            time.sleep(0.1)
-
-    def close(self) -> None:
-        self._closed = True
-        self.server.kill()
-        self.server.wait()
-        self._thread.join()
+def filmed(options: argparse.Namespace, folder: Path, rate: int) -> Camera:
+    if not (folder / "clip.mp4").exists():
+        encode(options, folder / "clip.mp4")
+    return Camera(options.mediamtx, folder, folder / "clip.mp4", rate)
 
 
 def launch(options: argparse.Namespace, folder: Path, source: Any, *more: Any) -> subprocess.Popen[bytes]:
@@ -159,7 +101,7 @@ def outage(camera: Camera, kind: str) -> Iterator[None]:
 def outages(options: argparse.Namespace, folder: Path) -> None:
     rng, kinds = random.Random(0), ["kill", "stall", "restart"]
     shared = ["--timeout", 2, "--state", folder / "camera.state", "--report", folder / "report.json"]
-    with contextlib.closing(Camera(options, folder, 15)) as camera:
+    with contextlib.closing(filmed(options, folder, 15)) as camera:
         camera.publishing.wait(20)
         process, recoveries = launch(options, folder, camera.url, *shared), []
         more_records(process, folder)
@@ -195,7 +137,7 @@ def outages(options: argparse.Namespace, folder: Path) -> None:
 def latency(options: argparse.Namespace, folder: Path) -> None:
     for rate in options.rates:
         (folder / "frames.jsonl").unlink(missing_ok=True)
-        with contextlib.closing(Camera(options, folder, rate)) as camera:
+        with contextlib.closing(filmed(options, folder, rate)) as camera:
             camera.publishing.wait(20)
             process = launch(options, folder, camera.url, "--report", folder / "report.json")
             time.sleep(options.count or 40)
