@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from edge_tta_runtime.errors import EdgeTTAError, InputError
+from edge_tta_runtime.sizes import format_size
 
 from .. import methods, tasks
 from ..io.pipeline import Pipeline
@@ -160,7 +161,11 @@ class Setup(contextlib.ExitStack):
             **{key: given[key] for key in ("threads", "seed", "adapt_budget", "compare")},
             **given["settings"],
         )
-        return self.enter_context(adapter)
+        self.enter_context(adapter)
+        smallest = adapter.report()["smallest_ceilings"] if adapter.plan.level == "frozen" else {}
+        if needed := min((size for level, size in smallest.items() if level != "frozen"), default=None):
+            log.warning("there is room only for frozen answers. Adapting needs --memory %s", format_size(needed))
+        return adapter
 
     @property
     def pipeline_options(self) -> dict[str, Any]:

@@ -136,6 +136,10 @@ def test_too_many_cameras_are_refused_before_the_first_frame_with_a_ceiling_that
     done = run(folder, f"{ceiling}MiB", *cameras)
     report = json.loads((folder / "run.json").read_text())
     assert (done.returncode, report["frames"]) == (0, 36) and report["peak_bytes"] <= ceiling << 20
+    assert report["plan"]["level"] == "frozen"
+    adapting = run(folder, re.search(r"warning: .*Adapting needs --memory (\w+)", done.stderr)[1], *cameras)
+    assert "warning" not in adapting.stderr
+    assert json.loads((folder / "run.json").read_text())["plan"]["level"] != "frozen"
 
 
 def test_a_camera_that_turns_enormous_is_the_only_one_to_stop(folder):
