@@ -1,9 +1,12 @@
 import contextlib
+import ctypes
+import gc
 import json
 import os
 import re
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import av
 import numpy as np
@@ -12,9 +15,10 @@ import pytest
 import detectors
 import edge_tta
 from edge_tta.io.pipeline import Pipeline
-from edge_tta.io.sinks import Sink, drawing, records, video
+from edge_tta.io.sinks import Answer, Sink, drawing, records, video
 from edge_tta.io.sinks.metrics import Metrics
 from edge_tta.io.sinks.records import Records
+from edge_tta.io.sources import Frame, Reading
 from edge_tta.preprocess.geometry import Geometry
 from edge_tta.tasks import Overlay
 from serving import Kept, camera, invoke, lines, running, squares, until
@@ -133,6 +137,28 @@ def test_a_long_video_keeps_no_index_and_still_plays(bundle, tmp_path, monkeypat
     with contextlib.closing(av.open(str(tmp_path / name))) as file:
         assert len(list(file.decode(video=0))) == 4 and (name == "a.avi" or not file.streams.video[0].frames)
     assert index not in (tmp_path / name).read_bytes()
+
+
+class Heap(ctypes.Structure):
+    """glibc's `mallinfo2`."""
+
+    _fields_ = [(name, ctypes.c_size_t) for name in ["a", "b", "c", "d", "mapped", "f", "g", "used", "i", "j"]]
+
+
+@pytest.mark.skipif(not hasattr(ctypes.CDLL(None), "mallinfo2"), reason="needs glibc 2.33")
+def test_an_endless_mp4_does_not_grow_by_the_frame(bundle, tmp_path):
+    mallinfo, sizes = ctypes.CDLL(None).mallinfo2, []
+    mallinfo.restype = Heap
+    with edge_tta.load(bundle, "frozen", threads=1) as adapter:
+        feed = SimpleNamespace(first=SimpleNamespace(rate=25), reading=Reading(), total=None)
+        frame, result = Frame(0, None, None, preview=np.zeros((32, 32, 3), np.uint8)), adapter(detectors.scene(0)[0])
+        with contextlib.closing(video.AnnotatedVideo(tmp_path / "a.mp4", adapter.info)) as sink:
+            for count in (510, 3060):
+                for _ in range(count):
+                    sink.write(Answer(SimpleNamespace(feed=feed, camera=adapter), frame, result, {}, 0))
+                gc.collect()
+                sizes.append(mallinfo().used + mallinfo().mapped)
+    assert sizes[1] - sizes[0] < 3060 * 10  # an index takes 75 bytes a frame
 
 
 def test_a_live_file_is_appended_to_after_its_torn_last_line(pipeline, tmp_path):
