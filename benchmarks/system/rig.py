@@ -46,17 +46,18 @@ def write_h264(path: Path, frames: Iterable[Array], width: int, height: int) -> 
         file.mux(stream.encode())
 
 
-def shifted_clip(video: Path, shift: str | None, height: int, folder: Path) -> Path:
+def shifted_clip(video: Path, shift: str | None, height: int, folder: Path, length: int = 1) -> Path:
     """The start of a fixed view in 16:9: clear, and then under a simulated shift. It is made once."""
 
     def frames() -> Iterator[Array]:
         sensor = Sensor((360, 640, 3), 0)
         with av.open(str(video)) as file:
-            for index, frame in enumerate(itertools.islice(file.decode(video=0), CLEAR_FRAMES + SHIFTED_FRAMES)):
+            pictures = itertools.islice(file.decode(video=0), length * (CLEAR_FRAMES + SHIFTED_FRAMES))
+            for index, frame in enumerate(pictures):
                 pixels = frame.to_ndarray(width=640, height=360, format="rgb24")
-                yield sensor(pixels, shift if index >= CLEAR_FRAMES else None, 3)
+                yield sensor(pixels, shift if index >= length * CLEAR_FRAMES else None, 3)
 
-    path = folder / f"{video.stem}-{shift or 'clear'}-{height}p.mp4"
+    path = folder / f"{video.stem}-{shift or 'clear'}-{height}p{f'-{length}' * (length > 1)}.mp4"
     if not path.exists():
         write_h264(folder / "partial", frames(), height * 16 // 9, height)
         (folder / "partial").replace(path)
