@@ -20,8 +20,8 @@ from edge_tta_runtime.graph.engine import GraphModel
 from edge_tta_runtime.info import Array
 
 from ..models.onnx_files.editing import Editor, attribute
+from ..models.onnx_files.norms import NORMS
 from .lowering.layers import UNMEASURED
-from .trainable import NORMS
 
 if TYPE_CHECKING:
     from .graphs import Traced

@@ -43,7 +43,6 @@ def _whole(source: Source, traced: Traced) -> onnx.ModelProto:
     if source.original is None:
         return traced.proto
     whole = copy.deepcopy(source.original)
-    trainable.unshare(whole.graph)
     folded.add_norms(whole.graph, {node.output[0] for node in traced.proto.graph.node if node.doc_string == UNMEASURED})
     return whole
 

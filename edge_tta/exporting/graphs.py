@@ -75,7 +75,6 @@ def to_onnx(source: Source, prepare: Sequence[str], **options: Any) -> Traced:
     module = learnt = None
     if isinstance(source.module, onnx.ModelProto):
         proto = source.module
-        trainable.unshare(proto.graph)
         _drop_integer_outputs(proto.graph)
     else:
         from ..methods import preparation

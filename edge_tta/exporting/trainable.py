@@ -13,27 +13,9 @@ from edge_tta_runtime.errors import InputError
 from edge_tta_runtime.info import Parameter
 
 from ..models.onnx_files.editing import live_nodes
+from ..models.onnx_files.norms import NORMS
 
-NORMS = ("BatchNormalization", "GroupNormalization", "InstanceNormalization", "LayerNormalization")
 _DEPTH = re.compile(r"(first|last):(\d+)(%?)")
-
-
-def unshare(graph: onnx.GraphProto) -> None:
-    """Some exporters store equal tensors once, and name the others through Identity. Each must adapt by itself."""
-    stored = {tensor.name: tensor for tensor in graph.initializer}
-    for node in list(graph.node):
-        if node.op_type == "Identity" and node.input[0] in stored:
-            graph.initializer.append(stored[node.input[0]])
-            stored[node.output[0]] = graph.initializer[-1]
-            graph.initializer[-1].name = node.output[0]
-            graph.node.remove(node)
-    norms = [node for node in graph.node if node.op_type in NORMS]
-    roles = {name: position for node in norms[::-1] for position, name in reversed(list(enumerate(node.input)))}
-    for node in norms:  # or name it twice, as a scale of ones and as a variance of ones
-        for position, name in enumerate(node.input):
-            if name in stored and roles[name] != position:
-                graph.initializer.append(stored[name])
-                node.input[position] = graph.initializer[-1].name = f"{node.output[0]}.{position}"
 
 
 def parameters(graph: onnx.GraphProto, learnt: Sequence[str] | None) -> list[Parameter]:

@@ -153,3 +153,43 @@ def test_the_owner_of_a_file_is_not_sent_to_wrap():
     with pytest.raises(edge_tta.InputError, match=r"CumSum \(node 'c'\) has no gradient rule") as raised:
         opened(parsed(text, axis=3))
     assert "wrap" not in str(raised.value)
+
+
+@pytest.mark.parametrize("side", ["8", "H"])
+def test_a_squeeze_that_was_written_as_a_branch(side):
+    model = parsed(
+        f"""(float[N, 3, {side}, {side}] x) => (float[N, ?, ?] y) {{ a = Conv(x, w) c = Relu(a) d = Conv(c, one)
+        s = Shape(d) n = Gather(s, axis) is_one = Equal(n, axis)
+        y = If(is_one) <then_branch = yes () => (float[N, ?, ?] p) {{ p = Squeeze(d, axis) }},
+                        else_branch = no () => (float[N, ?, ?, ?] q) {{ q = Identity(d) }}> }}""",
+        one=(1, 4, 1, 1),
+        axis=np.array([1]),
+    )
+    file = normalise(copy.deepcopy(model), "m.onnx")
+    image = np.random.default_rng(0).random((1, 3, 8, 8), np.float32)
+    assert "If" not in {node.op_type for node in file.proto.graph.node}
+    np.testing.assert_array_equal(graphs.run(file.proto, image)[0], graphs.run(model, image)[0])
+
+
+@pytest.mark.parametrize(
+    "ending", ["e = Identity(d) i = ArgMax<axis=1", "e = Transpose<perm=[0, 2, 3, 1]>(d) i = ArgMax<axis=3"]
+)
+def test_a_segmenter_that_gives_only_its_mask(ending):
+    model = parsed(
+        f"""(float[1, 3, 8, 8] x) => (uint8[1, 6, 6] y) {{ a = Conv(x, w) c = Relu(a) d = Conv(c, u)
+        {ending}, keepdims=0>(e) y = Cast<to=2>(i) }}"""
+    )
+    _, _, image, ours = opened(model)
+    np.testing.assert_array_equal(ours.argmax(axis=1), graphs.run(model, image)[0])
+
+
+def test_layer_norms_that_share_their_tensors_each_adapt():
+    def norm(x, scale, shift, y):
+        return f"""{y}m = ReduceMean<axes=[-1]>({x}) {y}c = Sub({x}, {y}m) {y}p = Pow({y}c, two)
+        {y}v = ReduceMean<axes=[-1]>({y}p) {y}e = Add({y}v, eps) {y}s = Sqrt({y}e) {y}d = Div({y}c, {y}s)
+        {y}g = Mul({y}d, {scale}) {y} = Add({y}g, {shift}) """
+
+    body = "g2 = Identity(g) h2 = Identity(h) a = Conv(x, w) " + norm("a", "g", "h", "c") + norm("c", "g2", "h2", "y")
+    constants = {"two": np.float32(2), "eps": np.float32(1e-3)}
+    lowered = opened(parsed(f"(float[1, 3, 6, 6] x) => (float[1, 4, 4, 4] y) {{ {body} }}", 13, **constants))[0]
+    assert [parameter.name for parameter in lowered.info.parameters] == ["g", "h", "g2", "h2"]

@@ -10,12 +10,13 @@ import onnx.version_converter
 
 from edge_tta_runtime.errors import InputError
 
-from . import batch, layout, norms, precision
-from .editing import extents, fed, hoist_constants, opset, prune, sort_nodes
+from . import batch, branches, layout, norms, precision
+from .editing import Editor, extents, fed, hoist_constants, opset, prune, sort_nodes
 
 __all__ = ["File", "normalise"]
 
 _OLDEST_OPSET = 7  # that ONNX Runtime runs
+_MOVES = ("Identity", "Cast", "Reshape", "Squeeze", "Unsqueeze")
 _IR_VERSIONS = 4, 10  # the first in which a weight need not be an input, and the last that every ONNX Runtime reads
 
 
@@ -39,6 +40,19 @@ def _with_opset(model: onnx.ModelProto, version: int, path: str) -> onnx.ModelPr
     return newer
 
 
+def _with_scores(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A file that gives only class numbers gains the scores that they were chosen by, as one more output."""
+    graph, makers = model.graph, Editor(model.graph).makers
+    name = graph.output[0].name
+    while name in makers and makers[name].op_type in _MOVES:
+        name = makers[name].input[0]
+    has_floats = any(value.type.tensor_type.elem_type == onnx.TensorProto.FLOAT for value in graph.output)
+    if has_floats or name not in makers or makers[name].op_type != "ArgMax":
+        return model
+    graph.output.append(onnx.helper.make_tensor_value_info(makers[name].input[0], onnx.TensorProto.FLOAT, None))
+    return onnx.shape_inference.infer_shapes(model, data_prop=True)
+
+
 def normalise(model: onnx.ModelProto, path: str) -> File:
     """`model` is used up. `path` is for messages."""
     if not fed(model.graph) or not model.graph.output or not opset(model):
@@ -51,8 +65,11 @@ def normalise(model: onnx.ModelProto, path: str) -> File:
     model.ir_version = min(max(model.ir_version, _IR_VERSIONS[0]), _IR_VERSIONS[1])
     hoist_constants(model.graph)
     takes_bytes = precision.to_float32(model.graph, path)
+    branches.inline(model)
+    model = _with_scores(model)
     model = batch.to_one_frame(model, path)
     model = _with_opset(model, norms.opset_needed(model.graph), path)
+    norms.unshare(model.graph)
     norms.fuse(model.graph)
     layout.to_channels_first(model.graph)
     prune(model.graph)

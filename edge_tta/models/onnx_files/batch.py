@@ -11,11 +11,10 @@ from edge_tta_runtime.errors import InputError
 from edge_tta_runtime.graph.segments import open_session
 from edge_tta_runtime.info import Array
 
-from .editing import Editor, extents, fed, prune
+from .editing import Editor, extents, fed, prune, stand_ins
 
 _SHAPE_INPUTS = {"Reshape": [1], "Expand": [1], "Resize": [3]}
 _BROADCASTING = ("Add", "Sub", "Mul", "Div", "Concat", "Where")
-_ANY_SIDE = 224  # for trying a file whose images may have any size
 
 
 def _shape_for_one(shape: Array, frames: int) -> Array:
@@ -66,8 +65,7 @@ def to_one_frame(model: onnx.ModelProto, path: str) -> onnx.ModelProto:
     frames = next((shape[0] for shape in shapes.values() if len(shape) > 1), 1)
     if frames <= 1:
         return model
-    rng = np.random.default_rng(0)
-    inputs = {name: rng.random([n or _ANY_SIDE for n in shape], np.float32) for name, shape in shapes.items()}
+    inputs = stand_ins(model.graph)
     try:
         single = _for_one(model, inputs, frames)
         found = _answers(single, {name: array[:1] for name, array in inputs.items()})

@@ -12,6 +12,7 @@ from onnx import helper, numpy_helper
 
 from edge_tta_runtime.info import Array
 
+_ANY_SIDE = 224  # for trying a file whose images may have any size
 _LITERALS = {"value_float": np.float32, "value_floats": np.float32, "value_int": np.int64, "value_ints": np.int64}
 
 
@@ -28,6 +29,15 @@ def fed(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
 def extents(value: onnx.ValueInfoProto) -> list[int]:
     """With 0 for an axis of any size."""
     return [max(axis.dim_value, 0) for axis in value.type.tensor_type.shape.dim]
+
+
+def stand_ins(graph: onnx.GraphProto) -> dict[str, Array]:
+    """Seeded inputs to try it on."""
+    rng, shapes = np.random.default_rng(0), {value.name: extents(value) for value in fed(graph)}
+    return {
+        name: rng.random([n or (_ANY_SIDE if axis else 1) for axis, n in enumerate(shape)], np.float32)
+        for name, shape in shapes.items()
+    }
 
 
 def attribute(node: onnx.NodeProto, name: str, default: Any = None) -> Any:

@@ -13,6 +13,7 @@ from edge_tta_runtime.info import Array
 
 from .editing import Editor, attribute
 
+NORMS = ("BatchNormalization", "GroupNormalization", "InstanceNormalization", "LayerNormalization")
 # A pattern is a variable's name, or (label, operator, *patterns of its first inputs). Labels are bound to nodes.
 Pattern = Any
 _CENTRED = ("", "Sub", "x", ("mean", "ReduceMean", "x"))
@@ -21,6 +22,24 @@ _LAYER_NORM = ("", "Add", ("", "Mul", ("", "Div", _CENTRED, _DEVIATION), "scale"
 _GROUPS = ("", "Reshape", ("norm", "InstanceNormalization", ("", "Reshape", "x", "shape"), "ones", "zeros"))
 _GROUP_NORM = ("", "Add", ("", "Mul", _GROUPS, "scale"), "shift")
 _BY_CHANNEL = {"Mul": np.multiply, "Add": np.add, "Sub": np.subtract}
+
+
+def unshare(graph: onnx.GraphProto) -> None:
+    """Some exporters store equal tensors once, and name the others through Identity. Each must adapt by itself."""
+    stored = {tensor.name: tensor for tensor in graph.initializer}
+    for node in list(graph.node):
+        if node.op_type == "Identity" and node.input[0] in stored:
+            graph.initializer.append(stored[node.input[0]])
+            stored[node.output[0]] = graph.initializer[-1]
+            graph.initializer[-1].name = node.output[0]
+            graph.node.remove(node)
+    norms = [node for node in graph.node if node.op_type in NORMS]
+    roles = {name: position for node in norms[::-1] for position, name in reversed(list(enumerate(node.input)))}
+    for node in norms:  # or name it twice, as a scale of ones and as a variance of ones
+        for position, name in enumerate(node.input):
+            if name in stored and roles[name] != position:
+                graph.initializer.append(stored[name])
+                node.input[position] = graph.initializer[-1].name = f"{node.output[0]}.{position}"
 
 
 def _match(editor: Editor, pattern: Pattern, name: str, bound: dict[str, Any]) -> dict[str, Any] | None:
