@@ -47,6 +47,10 @@ Kernel unpack(Threads pool, Tensor saved, Tensor out, Storage storage);
 Kernel max_pool(Threads pool, Tensor x, Tensor out, Tensor winners, Window window);
 Kernel max_pool_backward(Threads pool, Tensor gradient, Tensor winners, Tensor out, Window window);
 
+// ops/resample.cpp
+Kernel resample(std::vector<std::tuple<Tensor, int, int>> planes, std::array<double, 4> row_axis,
+                std::array<double, 4> column_axis, Tensor matrix, Tensor out, bool cubic, bool antialias);
+
 // ops/rows.cpp
 Kernel layer_norm(Threads pool, Tensor x, Tensor scale, Tensor shift, Tensor out, float eps, Tensor saved,
                   Tensor inverses, Storage storage);

@@ -98,6 +98,7 @@ MODULE(MODULE_NAME, m) {
   m.def("glance", glance);
   m.def("row_maxima", row_maxima, "scores"_a, "gate"_a.none(), "bar"_a, "best"_a);
   m.def("nms", nms);
+  m.def("resample", resample);
   m.def("conv_scratch_bytes", conv_scratch_bytes);
 
 #define KERNEL(name) define(m, #name, name)

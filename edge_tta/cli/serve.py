@@ -12,9 +12,9 @@ import click
 from edge_tta_runtime.info import Input
 from edge_tta_runtime.sizes import parse_size
 
-from ..io.feed import viewed
 from ..io.names import UNNAMED, checked_name
 from ..io.sinks import Sink
+from ..preprocess.frames import viewed
 from ..session.adapter import MAX_CAMERAS
 from . import options, serving, site
 

@@ -19,9 +19,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from edge_tta_runtime.errors import CeilingError, EdgeTTAError, InputError
-from edge_tta_runtime.info import Input, ModelInfo
+from edge_tta_runtime.info import ModelInfo
 from edge_tta_runtime.sizes import MIB
 
+from ..preprocess.frames import viewed
 from .redaction import redact, redact_address
 from .sources import Frame, Reading, Source, open_source
 from .sources.reader import Reader
@@ -40,11 +41,6 @@ _NO_ROOM_PAUSE_SECONDS = 60.0  # each try makes a plan, and that takes time from
 def _may_come_later(place: str) -> bool:
     is_device = place.startswith("/dev/v") or (place.isdecimal() and not os.path.exists(place))
     return is_device or ("://" in place and not place.startswith("file://")) or Path(place).is_fifo()
-
-
-def viewed(spec: Input, crop: tuple[int, int, int, int] | None, value_range: tuple[float, float] | None) -> Input:
-    """A model's input, with what a run says of how pictures are read for it."""
-    return replace(spec, region=crop, value_range=value_range) if spec.kind == "image" else spec
 
 
 @contextlib.contextmanager

@@ -89,6 +89,7 @@ class Pipeline:
         if source is not None and not isinstance(source, Feed):
             region = own.crop if crop is None else frames.region(crop)
             reading = {"preview_side": preview_side(sinks), **reading}
+            reading.setdefault("value_range", own.value_range)
             source = Feed(own.info, source, crop=region, patient=camera is not None, **reading)
         self.streams.append(Stream(own, source, sinks, state, self.stopping))
         return self.streams[-1]

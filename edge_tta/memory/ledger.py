@@ -9,17 +9,15 @@ import math
 import numbers
 import sys
 from collections.abc import Mapping
-from typing import Any
 
 from edge_tta_runtime.errors import InputError
 from edge_tta_runtime.info import ModelInfo
 from edge_tta_runtime.sizes import MIB, parse_size
 
-from ..preprocess import frames
 from .ceiling import Ceiling
 
 MARGIN_BYTES = 4 * MIB  # kept free between a plan and its ceiling
-FFMPEG_BYTES = 19 * MIB  # its libraries, which stay loaded after a video, or a frame that needs resizing
+FFMPEG_BYTES = 19 * MIB  # its libraries, which stay loaded after a video
 _LEEWAY_BYTES = 2 * MIB  # of the margin, what start-up may use; the rest is for leftovers, reports and state files
 _USUAL_RESIZE_BYTES = 2 * MIB
 _HISTORY_BYTES = MIB // 3  # a camera's points and events at their fullest, and their copy in a report
@@ -55,18 +53,15 @@ class Ledger:
         info: ModelInfo,
         ceiling: Ceiling,
         result_bytes: int,
-        bgr: bool = False,
         reserved: Mapping[str, int | str] | None = None,
     ) -> None:
-        self._info, self._bgr, self._result_bytes = info, bgr, result_bytes
+        self._info, self._result_bytes = info, result_bytes
         self.baseline_bytes = baseline_bytes(ceiling)
-        self._resizer_bytes = 0 if ceiling.whole_process and "av" in sys.modules else FFMPEG_BYTES
-        self._loaded_bytes = 0
         # Before the first frame: what frames of the model's own size would take, and what a camera's would.
         self.least_input_bytes = result_bytes // MIB * MIB
         resizes = not ceiling.whole_process and any(spec.kind == "image" for spec in info.inputs)
         self.entries = {name: size_in_bytes(size) for name, size in (reserved or {}).items()}
-        self.entries["input"] = self.least_input_bytes + resizes * (FFMPEG_BYTES + _USUAL_RESIZE_BYTES + MIB)
+        self.entries["input"] = self.least_input_bytes + resizes * (_USUAL_RESIZE_BYTES + MIB)
 
     def count_cameras(self, cameras: int) -> None:
         """The margin covers the first one's history."""
@@ -79,13 +74,8 @@ class Ledger:
         entries = {**self.entries, **(changes or {})}
         return entries | {"libraries": self.baseline_bytes + entries.get("libraries", 0)}
 
-    def input_bytes(self, frame: Any) -> int:
-        """What a call takes to resize its frames and return their results. The margin covers the odd part."""
-        working_bytes = frames.working_bytes(frame, self._info)
-        if working_bytes:
-            self._loaded_bytes = self._resizer_bytes
-        copied_bytes = self._info.frame_bytes if working_bytes or self._bgr else 0
-        count = frames.count(frame)
-        if count > 1:  # a batch is answered in parts, which are then joined
-            copied_bytes += 4 * math.prod(self._info.outputs["logits"])
-        return self._loaded_bytes + working_bytes + count * (self._result_bytes + copied_bytes) // MIB * MIB
+    def input_bytes(self, count: int, copied: int, working_bytes: int) -> int:
+        """What a call takes, if `copied` of its frames are fitted at a time. The margin covers the odd part."""
+        # A batch is answered in parts, which are then joined.
+        result_bytes = self._result_bytes + (count > 1) * 4 * math.prod(self._info.outputs["logits"])
+        return working_bytes + (count * result_bytes + copied * self._info.frame_bytes) // MIB * MIB

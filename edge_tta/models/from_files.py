@@ -13,7 +13,7 @@ from edge_tta_runtime.errors import InputError
 from .. import tasks
 from .found import Found
 
-_PREPROCESSING = ("mean", "std", "resize", "crop_fraction", "interpolation", "fill")
+_PREPROCESSING = ("mean", "std", "resize", "crop_fraction", "interpolation", "antialias", "fill")
 
 
 def _read_metadata(found: Found, notes: Mapping[str, str]) -> None:

@@ -49,7 +49,8 @@ class Source:
         if self.task is None:
             ending = f", which ends in a {activation}" if activation else ""
             log.info("taking the task to be %s, from the model's output%s. If it is not, give --task", task, ending)
-        inputs = (replace(spec, resize=resize) if spec.name in self.unsettled else spec for spec in info.inputs)
+        way: Any = {"resize": resize, "antialias": resize != "letterbox"}  # detectors are mostly trained through OpenCV
+        inputs = (replace(spec, **way) if spec.name in self.unsettled else spec for spec in info.inputs)
         return replace(info, inputs=tuple(inputs))
 
 

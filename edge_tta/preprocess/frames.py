@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -14,10 +14,13 @@ from edge_tta_runtime.errors import InputError
 from edge_tta_runtime.info import Array, Input, ModelInfo
 from edge_tta_runtime.sizes import MIB
 
-from . import resizing
+from . import resizing, stills
+from .depth import Levels, value_range
 from .geometry import Fitted, Geometry
 
-__all__ = ["Fitted", "Prepared", "as_batch", "convert", "count", "prepare", "region", "working_bytes"]
+__all__ = ["Fitted", "Prepared", "as_batch", "convert", "count", "prepare", "region", "value_range", "working_bytes"]
+
+_USUAL_WORKING_BYTES = 2 * MIB  # enough for a 4K array; one figure for all such frames keeps the plan as it is
 
 
 class Prepared(NamedTuple):
@@ -57,21 +60,65 @@ def count(frame: Any) -> int:
     return len(frame) if isinstance(frame, list | tuple) or getattr(frame, "ndim", 0) == 4 else 1
 
 
-def working_bytes(frame: Any, info: ModelInfo) -> int:
-    """The most that `as_batch` adds to the process for this frame or batch, besides its result and importing `av`."""
-    if isinstance(frame, Mapping | list | tuple):
-        items = frame.values() if isinstance(frame, Mapping) else frame
-        return max((working_bytes(item, info) for item in items), default=0)
-    if hasattr(frame, "getbands"):
-        size = 6 * MIB + 2048 * frame.height + (4 * frame.width * frame.height if getattr(frame, "tile", None) else 0)
-    elif isinstance(frame, np.ndarray) and frame.dtype == np.uint8 and frame.ndim >= 2 and frame.size:
-        pixels = frame[0] if frame.ndim == 4 else frame
-        if any(pixels.shape[:2] == spec.shape[:2] for spec in info.inputs):
-            return 0
-        size = 2 * MIB + (0 if resizing.has_plain_rows(pixels) else pixels.nbytes)
-    else:
-        return 0
-    return size
+def parts(frame: Any, size: int) -> Iterator[Any]:
+    """A batch, `size` frames at a time. Anything whose inputs are not plainly batches of one length stays whole."""
+    values = [value for value in frame.values() if value is not None] if isinstance(frame, Mapping) else [frame]
+    total = count(frame)
+    if total <= size or not all(_is_batch(value) and len(value) == total for value in values):
+        yield frame
+        return
+    for start in range(0, total, size):
+        if isinstance(frame, Mapping):
+            yield {name: None if value is None else value[start : start + size] for name, value in frame.items()}
+        else:
+            yield frame[start : start + size]
+
+
+def _is_batch(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return bool(value) and not isinstance(value[0], list | tuple | int | float)
+    return getattr(value, "ndim", 0) == 4
+
+
+def is_copied(frame: Any, specs: Sequence[Input], bgr: bool) -> bool:
+    """Whether `prepare` makes new pixels, rather than handing on the caller's."""
+    if isinstance(frame, Fitted):
+        return False
+    if isinstance(frame, Mapping):
+        return any(is_copied(frame[spec.name], [spec], bgr) for spec in specs if frame.get(spec.name) is not None)
+    spec = specs[0]
+    if not isinstance(frame, np.ndarray) or frame.shape[-len(spec.shape) :] != spec.shape:
+        return True
+    is_image = spec.kind == "image"
+    is_ready = frame.flags.c_contiguous and frame.dtype == (np.uint8 if is_image else np.float32)
+    return not is_ready or (is_image and (bgr or spec.region is not None))
+
+
+def _pictures(frame: Any) -> Iterator[Any]:
+    if isinstance(frame, Mapping) or (isinstance(frame, list | tuple) and _is_batch(frame)):
+        for item in frame.values() if isinstance(frame, Mapping) else frame:
+            yield from _pictures(item)
+    elif hasattr(frame, "getbands") or getattr(frame, "ndim", 0) >= 2:
+        yield frame
+
+
+def working_bytes(frame: Any, specs: Sequence[Input]) -> int:
+    """The most that `prepare` adds to the process for this frame or batch, besides its result."""
+    most = kept = 0
+    for picture in _pictures(frame):
+        if hasattr(picture, "getbands"):
+            (width, height), by_rows = picture.size, True
+            kept += 4 * width * height * bool(getattr(picture, "tile", None))  # Pillow has yet to load it, and keeps it
+        else:
+            height, width, channels = (*picture.shape[picture.ndim == 4 :], 1)[:3]
+            is_direct = isinstance(picture, np.ndarray) and picture.size and channels != 4
+            by_rows = not is_direct or not resizing.is_plain(
+                np.atleast_3d(picture[0] if picture.ndim == 4 else picture)
+            )
+        for spec in specs:
+            if spec.kind == "image" and (by_rows or spec.region or (height, width) != spec.shape[:2]):
+                most = max(most, _USUAL_WORKING_BYTES, resizing.working_bytes(width, height, spec, by_rows))
+    return -(-(most + kept) // MIB) * MIB
 
 
 def _as_array(value: Any) -> Array:
@@ -106,15 +153,16 @@ def _tensors(value: Any, spec: Input) -> Converted:
 
 def _checked_pixels(value: Any, spec: Input) -> tuple[Array, bool]:
     array = _as_array(value)
-    if array.dtype != np.uint8:
-        mend = "Convert it with frame.astype('uint8'), scaled to 0-255"
+    if array.dtype != np.uint8 and spec.value_range is None:
+        mend = "Say which of its values are black and white, with value_range=(LOW, HIGH) or --range LOW:HIGH"
         if array.dtype.kind == "f":
             mend = "Pass the pixels from 0 to 255, not floats: edge-tta normalises them itself"
+            mend += ". If they are measurements, give value_range=(LOW, HIGH) or --range LOW:HIGH"
         raise InputError(f"a frame must be uint8, and this one is {array.dtype.name}. {mend}")
     shape = array.shape
     if array.ndim == 2:
         array = array[..., None]
-    accepted = (1, 3, 4) if spec.shape[2] in (1, 3) else spec.shape[2:]
+    accepted = (1, 3, 4)[: 2 + (array.dtype == np.uint8)] if spec.shape[2] in (1, 3) else spec.shape[2:]
     if array.ndim not in (3, 4) or array.shape[-1] not in accepted:
         if array.ndim in (3, 4) and array.shape[-3] in accepted:
             raise InputError(f"the frame has channels first: {shape}. Move them last, with np.moveaxis(frame, -3, -1)")
@@ -128,11 +176,11 @@ def _images(value: Any, spec: Input, bgr: bool) -> Converted:
         if 0 in value.size:
             raise InputError(f"the image is empty: its size is {value.size}")
         resizing.check_size(*value.size)
-        return convert(resizing.fit_image(value, spec), spec)
-    if isinstance(value, list | tuple) and value and not isinstance(value[0], list | tuple | int | float):
+        return convert(stills.fit(value, spec), spec)
+    if isinstance(value, list | tuple) and _is_batch(value):
         return _gathered(value, spec, bgr)
     array, single = _checked_pixels(value, spec)
-    if array.shape[1:] == spec.shape and not bgr and not spec.region:
+    if array.shape[1:] == spec.shape and array.dtype == np.uint8 and not bgr and not spec.region:
         return Converted(np.ascontiguousarray(array), [_whole(spec)] * len(array), single)
     if len(array) == 1:
         return convert(resizing.fit_array(array[0], spec, bgr=bgr), spec)._replace(single=single)
@@ -162,7 +210,25 @@ def convert(value: Any, spec: Input, bgr: bool = False) -> Converted:
     return _images(value, spec, bgr) if spec.kind == "image" else _tensors(value, spec)
 
 
-def prepare(frame: Any, info: ModelInfo, bgr: bool = False, crop: tuple[int, int, int, int] | None = None) -> Prepared:
+def check(value: Array, spec: Input) -> None:
+    """Raises what `convert` would for an array of this shape and type."""
+    (_checked_pixels if spec.kind == "image" else _tensors)(value, spec)
+
+
+def viewed(spec: Input, crop: tuple[int, int, int, int] | None, value_range: Levels | None) -> Input:
+    """A model's input, with what a run says of how pictures are read for it."""
+    return (
+        replace(spec, region=crop, value_range=value_range) if spec.kind == "image" and (crop or value_range) else spec
+    )
+
+
+def prepare(
+    frame: Any,
+    info: ModelInfo,
+    bgr: bool = False,
+    crop: tuple[int, int, int, int] | None = None,
+    value_range: Levels | None = None,
+) -> Prepared:
     """The batch may be a view of the caller's array.
 
     A model with several inputs takes a mapping by name. An input that is absent, or None, is left out.
@@ -170,7 +236,7 @@ def prepare(frame: Any, info: ModelInfo, bgr: bool = False, crop: tuple[int, int
     names = [spec.name for spec in info.inputs]
     if isinstance(frame, Fitted) and isinstance(frame.pixels, Mapping):
         frame = {name: Fitted(value, frame.geometry) for name, value in frame.pixels.items() if value is not None}
-    specs = [replace(spec, region=crop) for spec in info.inputs] if crop else info.inputs
+    specs = [viewed(spec, crop, value_range) for spec in info.inputs]
     if len(specs) == 1 and not isinstance(frame, Mapping):
         array, geometries, single = convert(frame, specs[0], bgr)
         return Prepared({names[0]: array}, geometries, single)

@@ -1,33 +1,53 @@
-"""From a picture of any size, orientation and pixel format to the pixels that a model takes."""
+"""From stored pixels of any size, orientation and layout to those that a model takes."""
 
 from __future__ import annotations
 
-import mmap
-import struct
-import threading
-from typing import TYPE_CHECKING, Any
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from edge_tta_runtime.errors import InputError
 from edge_tta_runtime.info import Array, Input
+from edge_tta_runtime.native import kernels
 
-from .geometry import Fitted, Placement, place
-
-if TYPE_CHECKING:
-    from av import VideoFrame
-    from PIL.Image import Image
+from . import depth
+from .geometry import Fitted, place
 
 MAX_SIDE = 32768
 MAX_PIXELS = 1 << 27  # four times 8K
-STRIP_PIXELS = 1 << 19  # larger images are converted a strip at a time, never copied whole
 
-_EXIF_ORIENTATION = 0x0112
-_OVERREAD_BYTES = 64
-_SWS_FLAGS = {"bilinear": 2, "bicubic": 4}
-_SWS_FULL_CHROMA = 0x6000
+_STRIP_PIXELS = 1 << 16  # what must be converted before it is scaled is converted so much at a time
+_STRIP_ROWS = 16  # the most that the kernel filters at once
+_BACKGROUND = 255  # what shows through transparent pixels
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
-_scalers = threading.local()
+
+Axis = tuple[float, float, float, float]  # where the output starts and stops, and the bounds of what may be read
+Rows = Callable[[int, int], Array]  # from a top and a bottom to uint8 (rows, columns, channels): grey, RGB or RGBA
+
+
+class Planes(NamedTuple):
+    """Pixels that the kernel reads where they lie."""
+
+    arrays: Sequence[tuple[Array, int, int]]  # (rows, columns, channels), and the log2 of its subsampling along both
+    matrix: Array  # a row for each channel and a last one of offsets; a column for each of red, green and blue
+    shade: Callable[[Array], Array] | None = None  # where the matrix does not give the colours yet
+
+
+class Showing(NamedTuple):
+    """How a viewer shows stored pixels. The pairs are along x and y."""
+
+    size: tuple[int, int]  # before it is turned
+    orientation: int = 1  # as in EXIF
+    pixel_aspect: float = 1.0
+    origin: tuple[float, float] = (0, 0)  # of what is shown, in stored pixels
+    scale: tuple[float, float] = (1, 1)  # stored pixels for each that is shown
+
+    @property
+    def shape(self) -> tuple[float, float]:
+        """Its true width and height, upright."""
+        return turned((self.size[0] * self.pixel_aspect, self.size[1]), self.orientation)
 
 
 def check_size(width: int, height: int, name: str = "the frame") -> None:
@@ -38,140 +58,161 @@ def check_size(width: int, height: int, name: str = "the frame") -> None:
         )
 
 
-def scaled_size(width: int, height: int, spec: Input) -> tuple[int, int]:
-    rows, columns = place(width, height, spec).size
-    return columns, rows
-
-
 def turned(size: tuple[Any, Any], orientation: int) -> tuple[Any, Any]:
     """A (width, height) after an EXIF orientation is applied, or undone."""
     return size[::-1] if orientation > 4 else size
 
 
+def _flips(orientation: int) -> tuple[bool, bool]:
+    """Whether rows and columns run backwards, once the picture has been transposed."""
+    return orientation in (3, 4, 7, 8), orientation in (2, 3, 6, 7)
+
+
 def upright(pixels: Array, orientation: int) -> Array:
     """A view with the EXIF orientation, 1 to 8, applied."""
-    if orientation > 4:
-        pixels = pixels.swapaxes(0, 1)
-    return pixels[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
+    pixels = pixels.swapaxes(0, 1) if orientation > 4 else pixels
+    return pixels[tuple(slice(None, None, -1 if flip else 1) for flip in _flips(orientation))]
 
 
-def crop_window(width: int, height: int, spec: Input) -> tuple[slice, slice]:
-    """The rows and columns of a scaled picture that the model sees."""
-    top, left = round((height - spec.shape[0]) / 2), round((width - spec.shape[1]) / 2)
-    return slice(top, top + spec.shape[0]), slice(left, left + spec.shape[1])
+def working_bytes(width: int, height: int, spec: Input, by_rows: bool) -> int:
+    """The most that fitting a picture holds besides its result, however it is turned."""
+    side = max(spec.shape[:2])
+    scratch = 4 * _STRIP_ROWS * max(4, spec.shape[2]) * (width + side) + 128 * (width + height)
+    strip = 48 * max(_STRIP_PIXELS, _STRIP_ROWS * width)
+    return scratch + by_rows * (strip + height * side * spec.shape[2])
 
 
-def _finish(planes: list[Array], spec: Input, placement: Placement, orientation: int = 1) -> Fitted:
-    pixels = np.full((*spec.shape[:2], len(planes)), spec.fill if spec.resize == "letterbox" else 0, np.uint8)
-    for channel, plane in enumerate(planes):
-        pixels[(*placement.target, channel)] = upright(plane, orientation)[placement.kept]
-    if spec.shape[2] == 1 and len(planes) == 3:
-        pixels = (pixels @ _LUMA + 0.5).astype(np.uint8)[..., None]
-    return Fitted(pixels, placement.geometry)
+def _laid_out(showing: Showing, spec: Input) -> tuple[Fitted, Array, Axis, Axis]:
+    """A blank input, the part of it that holds picture as that is stored, and the axes of its rows and columns."""
+    orientation = showing.orientation
+    aspect = 1 / showing.pixel_aspect if orientation > 4 else showing.pixel_aspect
+    placement = place(*turned(showing.size, orientation), spec, aspect)
+    geometry = placement.geometry
+    pixels = np.full(spec.shape, spec.fill if spec.resize == "letterbox" else 0, np.uint8)
+    spans = geometry.visible[1::2], geometry.visible[::2]
+    edges = [
+        (side - stop, side - start, side - region.stop, side - region.start)
+        if flip
+        else (start, stop, region.start, region.stop)
+        for (start, stop), region, side, flip in zip(
+            spans, placement.region, (geometry.height, geometry.width), _flips(orientation), strict=True
+        )
+    ]
+    axes = []
+    for shown, origin, scale in zip(
+        turned((edges[0], edges[1]), orientation), showing.origin[::-1], showing.scale[::-1], strict=True
+    ):
+        start, stop, low, high = (origin + scale * edge for edge in shown)
+        first, last = (math.ceil(edge - origin % 0.5) for edge in (low, high))  # a field's rows lie at quarters
+        axes.append((start, stop, min(first, last - 1), last))
+    undone = {6: 8, 8: 6}.get(orientation, orientation)
+    return Fitted(pixels, geometry), upright(pixels[placement.target], undone), axes[0], axes[1]
 
 
-def _scale(frame: VideoFrame, width: int, height: int, spec: Input) -> list[Array]:
-    """Scale and convert in one pass. Planar output is three times as fast in libswscale as packed RGB."""
-    scalers = _scalers.__dict__
-    if spec.name not in scalers:  # one for each input and thread, so that its filter tables are built once
-        from av.video.reformatter import VideoReformatter
-
-        scalers[spec.name] = VideoReformatter()
-    flags = _SWS_FLAGS[spec.interpolation] | _SWS_FULL_CHROMA
-    scaled = scalers[spec.name].reformat(frame, width, height, "gbrp", interpolation=flags, threads=1)
-    green, blue, red = (np.ndarray((height, width), np.uint8, p, 0, (p.line_size, 1)) for p in scaled.planes)
-    return [red, green, blue]
+def _luma(colours: Array) -> Array:
+    return (colours * _LUMA).sum(-1, keepdims=True)
 
 
-def fit_video_frame(frame: VideoFrame, spec: Input, orientation: int = 1, pixel_aspect: float = 1.0) -> Fitted:
-    if spec.region:
-        return fit_array(frame.to_ndarray(format="rgb24"), spec, orientation, pixel_aspect=pixel_aspect)
-    placement = _place(frame.width, frame.height, spec, orientation, pixel_aspect)
-    return _finish(_scale(frame, *turned(placement.size[::-1], orientation), spec), spec, placement, orientation)
+def _resample(planes: Planes, rows: Axis, columns: Axis, out: Array, spec: Input | None) -> None:
+    """Without a `spec`, for axes that copy."""
+    way = (spec.interpolation == "bicubic", spec.antialias) if spec else (False, False)
+    is_greyed = out.shape[2] == 1 and planes.matrix.shape[1] == 3
+    if planes.shade is None:
+        matrix = _luma(planes.matrix) if is_greyed else planes.matrix
+        kernels.resample(planes.arrays, rows, columns, matrix, out, *way)()
+        return
+    step, count = (rows[1] - rows[0]) / len(out), _strip_rows(4 * out.shape[1])
+    for top in range(0, len(out), count):
+        signal = np.empty((*out[top : top + count].shape[:2], 3), np.float32)
+        strip = (rows[0] + top * step, rows[0] + (top + len(signal)) * step, *rows[2:])
+        kernels.resample(planes.arrays, strip, columns, planes.matrix, signal, *way)()
+        colours = planes.shade(signal)
+        out[top : top + count] = _luma(colours) + 0.5 if is_greyed else colours
 
 
-def _place(width: int, height: int, spec: Input, orientation: int, pixel_aspect: float = 1.0) -> Placement:
-    return place(*turned((width, height), orientation), spec, 1 / pixel_aspect if orientation > 4 else pixel_aspect)
+def _strip_rows(width: int) -> int:
+    return max(1, _STRIP_PIXELS // width // _STRIP_ROWS) * _STRIP_ROWS
 
 
-def has_plain_rows(pixels: Array) -> bool:
-    """Whether libswscale can read the array where it lies."""
-    if pixels.strides[0] <= 0 or not pixels[0].flags.c_contiguous:
-        return False
-    # It reads whole vectors, and so a little past the end of a row. The page after the last row may not exist.
-    return pixels.shape[1] % 16 == 0 or -(pixels[-1].ctypes.data + pixels[-1].nbytes) % mmap.PAGESIZE >= _OVERREAD_BYTES
+def _packed(pixels: Array, channels: int) -> Planes:
+    """Grey is spread over all `channels`, and a fourth that is not wanted is passed over."""
+    if channels in (1, 3):
+        pixels, channels = pixels[..., :3], 3 if pixels.shape[2] > 1 else channels
+    matrix = np.eye(pixels.shape[2] + 1, channels, dtype=np.float32)
+    if pixels.shape[2] == 1:
+        matrix[0], matrix[1] = 1, 0
+    return Planes([(pixels, 0, 0)], matrix)
 
 
-def fit_array(pixels: Array, spec: Input, orientation: int = 1, bgr: bool = False, pixel_aspect: float = 1.0) -> Fitted:
-    """`pixels` is uint8 (height, width, channels): grey, colour, colour with alpha, or as many as the model takes."""
-    placement = _place(pixels.shape[1], pixels.shape[0], spec, orientation, pixel_aspect)
-    pixels, size = upright(pixels, orientation)[placement.region], placement.size[::-1]
-    height, width, channels = pixels.shape
-    colour = spec.shape[2] in (1, 3)
-    if size == (width, height):
-        order = range(channels) if not colour else (0, 0, 0) if channels == 1 else (2, 1, 0) if bgr else (0, 1, 2)
-        return _finish([pixels[..., channel] for channel in order], spec, placement)
-
-    from av import VideoFrame
-
-    def scale(array: Array, layout: str) -> list[Array]:
-        if not has_plain_rows(array):
-            padded = np.empty((height + 1 + _OVERREAD_BYTES // width, *array.shape[1:]), np.uint8)
-            padded[:height] = array
-            array = padded[:height]
-        return _scale(VideoFrame.from_numpy_buffer(array, layout), *size, spec)
-
-    if not colour:
-        planes = [scale(pixels[..., channel], "gray")[0] for channel in range(channels)]
-    elif channels == 1:
-        planes = scale(pixels[..., 0], "gray")
-    else:
-        if channels == 3 and pixels.strides[2] == -1:  # `frame[..., ::-1]` needs no copy
-            pixels, bgr = pixels[..., ::-1], not bgr
-        planes = scale(pixels, ("bgr" if bgr else "rgb") + ("24" if channels == 3 else "a"))
-    return _finish(planes, spec, placement)
+def converted(planes: Planes, top: int, bottom: int, width: int) -> Array:
+    """Rows of a picture at their own size, as uint8."""
+    out = np.empty((bottom - top, width, planes.matrix.shape[1]), np.uint8)
+    _resample(planes, (top, bottom, top, bottom), (0, width, 0, width), out, None)
+    return out
 
 
-def exif_orientation(image: Image) -> int:
-    try:
-        orientation = image.getexif().get(_EXIF_ORIENTATION, 1)
-    except (SyntaxError, struct.error):  # broken metadata does not spoil the picture
-        return 1
-    return int(orientation) if orientation in range(1, 9) else 1
+def fit_planes(planes: Planes, showing: Showing, spec: Input) -> Fitted:
+    fitted, out, rows, columns = _laid_out(showing, spec)
+    _resample(planes, rows, columns, out, spec)
+    return fitted
 
 
-def _rgb(image: Image) -> Image:
-    from PIL.Image import fromarray
-
-    if image.mode == "F":
-        raise InputError("the image holds floats, whose range is unknown. Save it with 8 or 16 bits a channel")
-    if image.mode.startswith("I"):  # Pillow's own conversion clips 16-bit values instead of scaling them
-        image = fromarray(((np.asarray(image).astype(np.int32).clip(0, 65535) + 128) // 257).astype(np.uint8))
-    elif image.mode == "P":
-        image = image.convert("RGBA")
-    return image if image.mode == "RGB" else image.convert("RGB")
+def _alpha_span(pixels: Array) -> tuple[int, int]:
+    if pixels.strides[1:] == (4, 1):  # several times as fast as a stride of four
+        words = pixels.view("<u4")
+        least = int(words.min()) >> 24
+        return least, least if least == 255 else int(words.max()) >> 24
+    return int(pixels[..., 3].min()), int(pixels[..., 3].max())
 
 
-def fit_image(image: Image, spec: Input, full_size: tuple[int, int] | None = None, shrunk: int = 1) -> Fitted:
-    """Fit a Pillow image. A JPEG may have been decoded at `1 / shrunk` of its `full_size`."""
-    from PIL import Image
+def _flattened(pixels: Array) -> Array:
+    """RGBA over the background."""
+    if pixels.shape[2] != 4 or _alpha_span(pixels)[0] == 255:
+        return pixels
+    alpha = pixels[..., 3:].astype(np.uint16)
+    return ((pixels[..., :3] * alpha + (_BACKGROUND * (255 - alpha) + 127)) // 255).astype(np.uint8)
 
-    if spec.shape[2] not in (1, 3):
-        if len(image.getbands()) != spec.shape[2]:
-            raise InputError(f"the model takes {spec.shape[2]} channels, and the image has {len(image.getbands())}")
-        return fit_array(np.asarray(image), spec, exif_orientation(image))
-    image.load()
-    orientation = exif_orientation(image)
-    if shrunk == 1 and (spec.region or image.width * image.height <= STRIP_PIXELS):
-        return fit_array(np.asarray(_rgb(image)), spec, orientation)
-    full_width, full_height = full_size if full_size and shrunk > 1 else image.size
-    placement = _place(full_width, full_height, spec, orientation)
-    width, height = turned(placement.size[::-1], orientation)
-    resample = Image.Resampling[spec.interpolation.upper()]
-    narrow = Image.new("RGB", (width, image.height))
-    rows = max(1, STRIP_PIXELS // 4 // image.width)
-    for top in range(0, image.height, rows):
-        strip = _rgb(image.crop((0, top, image.width, min(top + rows, image.height))))
-        narrow.paste(strip.resize((width, strip.height), resample, (0, 0, full_width / shrunk, strip.height)), (0, top))
-    scaled = np.asarray(narrow.resize((width, height), resample, (0, 0, width, full_height / shrunk)))
-    return _finish([scaled[..., channel] for channel in range(3)], spec, placement, orientation)
+
+def fit_rows(read: Rows, showing: Showing, spec: Input) -> Fitted:
+    """Each strip is narrowed as soon as it is read, so that the picture is never copied whole."""
+    fitted, out, (start, stop, first, last), columns = _laid_out(showing, spec)
+    narrow = np.empty((int(last - first), *out.shape[1:]), np.uint8)
+    count = _strip_rows(math.ceil(showing.size[0] * showing.scale[0]))
+    for top in range(0, len(narrow), count):
+        part = narrow[top : top + count]
+        strip = np.ascontiguousarray(read(int(first) + top, int(first) + top + len(part)))
+        strip = _flattened(strip) if spec.shape[2] in (1, 3) else strip
+        _resample(_packed(strip, spec.shape[2]), (0, len(part), 0, len(part)), columns, part, spec)
+    rows, width = (start - first, stop - first, 0, len(narrow)), out.shape[1]
+    _resample(_packed(narrow, spec.shape[2]), rows, (0, width, 0, width), out, spec)
+    return fitted
+
+
+def is_plain(pixels: Array) -> bool:
+    """Whether the kernel can read the array where it lies: bytes, with those of a row close together."""
+    spacing = [abs(stride) for stride, extent in zip(pixels.strides[1:], pixels.shape[1:], strict=True) if extent > 1]
+    return pixels.dtype == np.uint8 and max(spacing, default=0) <= max(4, pixels.shape[2])
+
+
+def fit_array(pixels: Array, spec: Input, bgr: bool = False, orientation: int = 1) -> Fitted:
+    """`pixels` is (height, width, channels): grey, colour, colour with alpha, or as many as the model takes.
+
+    Anything but uint8 needs the spec's `value_range`, and has no alpha.
+    """
+    showing, is_colour = Showing((pixels.shape[1], pixels.shape[0]), orientation), spec.shape[2] in (1, 3)
+    if is_colour and pixels.shape[2] == 4 and _alpha_span(pixels) in ((0, 0), (255, 255)):
+        pixels = pixels[..., :3]  # cameras pad their pixels with zeros, and no frame is wholly transparent
+    if is_colour and bgr and pixels.shape[2] == 3:
+        pixels, bgr = pixels[..., ::-1], False
+    has_alpha = is_colour and pixels.shape[2] == 4
+    if is_plain(pixels) and not has_alpha:
+        return fit_planes(_packed(pixels, spec.shape[2]), showing, spec)
+
+    def read(top: int, bottom: int) -> Array:
+        strip = pixels[top:bottom, :, [2, 1, 0, 3]] if has_alpha and bgr else pixels[top:bottom]
+        if strip.dtype == np.uint8:
+            return strip
+        assert spec.value_range is not None
+        return depth.eight_bits(strip, spec.value_range)
+
+    return fit_rows(read, showing, spec)

@@ -52,6 +52,7 @@ class Adapter(Camera):
         reserve: Mapping[str, int | str] | None = None,
         compare: bool = False,
         crop: Sequence[int] | None = None,
+        value_range: Sequence[float] | None = None,
         settings: tasks.Settings | None = None,
         cameras: Sequence[str] = (),
         **options: Any,
@@ -66,11 +67,11 @@ class Adapter(Camera):
         settings = dataclasses.replace(settings or tasks.Settings(), **{key: options.pop(key) for key in keys})
         parsed, task = methods.parse_options(kind, options), tasks.of(model.info, settings)
         ceiling = memory if isinstance(memory, Ceiling) else Ceiling(memory)
-        ledger = Ledger(model.info, ceiling, task.result_bytes * (1 + bool(compare)), bgr, reserve)
+        ledger = Ledger(model.info, ceiling, task.result_bytes * (1 + bool(compare)), reserve)
         scheduler = UpdateScheduler(adapt_budget, background)
         count = max(1, len(set(cameras)))
         runtime = Runtime(model, task, kind, parsed, ceiling, threads, ledger, scheduler, background, count)
-        super().__init__(runtime, None, seed, bgr, bool(compare), crop)
+        super().__init__(runtime, None, seed, bgr, bool(compare), crop, value_range)
         self.cameras: dict[str, Camera] = {}  # by name, without the adapter itself
         try:
             for camera in [self.camera(name) for name in cameras] or [self]:
@@ -79,7 +80,9 @@ class Adapter(Camera):
             runtime.close()
             raise
 
-    def camera(self, name: str, *, crop: Sequence[int] | None = None) -> Camera:
+    def camera(
+        self, name: str, *, crop: Sequence[int] | None = None, value_range: Sequence[float] | None = None
+    ) -> Camera:
         """The camera of this name, made on first use. The plan steps down to make room, or raises `CeilingError`."""
         if not isinstance(name, str) or not name:
             raise InputError(f"a camera's name must be some text, not {name!r}")
@@ -91,11 +94,13 @@ class Adapter(Camera):
                 if self in runtime.cameras and not self.frames:  # until it is called, its share is of no use to it
                     self.park()
                     runtime.cameras.remove(self)
-                camera = Camera(runtime, name, self.seed, self._bgr, self.compare, self.crop)
+                camera = Camera(runtime, name, self.seed, self._bgr, self.compare, self.crop, self.value_range)
                 runtime.admit(camera)
                 self.cameras[name] = camera
             if crop is not None:
                 self.cameras[name].crop = frames.region(crop)
+            if value_range is not None:
+                self.cameras[name].value_range = frames.value_range(value_range)
             return self.cameras[name]
 
     def report(self) -> dict[str, Any]:

@@ -9,18 +9,19 @@ import os
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.random import default_rng  # now, so that its libraries are counted before the plan is made
 
-from edge_tta_runtime.engine import Batch, Plan, Statistics
+from edge_tta_runtime.engine import Plan, Statistics
 from edge_tta_runtime.errors import InputError
 from edge_tta_runtime.info import Array, ModelInfo, Parameter
 
 from ..methods import Context, Method
 from ..methods.batches import completed
 from ..preprocess import frames
+from ..preprocess.geometry import Geometry
 from ..tasks import Result, Task
 from ..tasks.result import stacked
 from . import report, state
@@ -28,14 +29,36 @@ from .adapted_state import AdaptedState
 from .history import History
 from .runtime import Runtime
 
+_FITTED_AT_ONCE = 16  # frames of a batch, or the next multiple of the plan's
+
+
+class _Answered(NamedTuple):
+    logits: Array
+    frozen_logits: Array
+    adapted: Sequence[bool]
+    geometries: list[Geometry]
+    single: bool
+
+
+def _joined(parts: list[Array]) -> Array:
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
 
 class Camera:
     """Made by `adapter.camera(name)`; an adapter is also a camera itself. Any thread may call it; calls take turns."""
 
     def __init__(
-        self, runtime: Runtime, name: str | None, seed: int, bgr: bool, compare: bool, crop: Sequence[int] | None
+        self,
+        runtime: Runtime,
+        name: str | None,
+        seed: int,
+        bgr: bool,
+        compare: bool,
+        crop: Sequence[int] | None,
+        value_range: Sequence[float] | None = None,
     ) -> None:
         self.crop = None if crop is None else frames.region(crop)
+        self.value_range = None if value_range is None else frames.value_range(value_range)
         self.name, self.seed, self.compare = name, seed, compare
         self._runtime, self._bgr = runtime, bgr
         self.history = History(self._sample, name)
@@ -117,20 +140,21 @@ class Camera:
         with runtime.turn():
             start = time.perf_counter()
             scheduler.collect()
-            runtime.governor.reserve("input", runtime.ledger.input_bytes(frame), runtime.frames, not runtime.frames)
-            runtime.follow_plan(runtime.governor.review(runtime.frames) or "a larger input arrived")
-            method = self.method
-            batch, geometries, single = frames.prepare(frame, self.info, self._bgr, self.crop)
-            stalled = scheduler.inline_seconds
-            logits, adapted = method.answer_any(batch)
+            parts = self._reserve_for(frame)
+            method, stalled = self.method, scheduler.inline_seconds
+            answered = [self._answer(method, part) for part in parts]
             self._publish(method)
+            logits, single = _joined([part.logits for part in answered]), answered[0].single
+            places = (pair for part in answered for pair in zip(part.geometries, part.adapted, strict=True))
             results = [
                 dataclasses.replace(self.task.result(raw, geometry), logits=raw, adapted=bool(flag), geometry=geometry)
-                for raw, geometry, flag in zip(logits, geometries, adapted, strict=True)
+                for raw, (geometry, flag) in zip(logits, places, strict=True)
             ]
             answer = results[0] if single else stacked(results, logits)
             if self.compare:
-                answer = self._beside_frozen(answer, results, batch, single)
+                answer = self._beside_frozen(
+                    answer, results, _joined([part.frozen_logits for part in answered]), single
+                )
             end = time.perf_counter()
             scheduler.served(end - start - (scheduler.inline_seconds - stalled))
             runtime.frames += len(results)
@@ -138,12 +162,34 @@ class Camera:
             self.history.answered(results, self.task, start, end)
             return answer
 
-    def _beside_frozen(self, answer: Result, results: list[Result], batch: Batch, single: bool) -> Result:
+    def _reserve_for(self, frame: Any) -> Iterable[Any]:
+        """Returns the parts to answer it in: a large batch that has to be copied is not copied all at once."""
+        runtime, count = self._runtime, frames.count(frame)
+        specs = [frames.viewed(spec, self.crop, self.value_range) for spec in self.info.inputs]
+
+        def parts() -> list[Any]:
+            return list(frames.parts(frame, -(-_FITTED_AT_ONCE // max(1, self.plan.batch)) * max(1, self.plan.batch)))
+
+        is_copied = frames.is_copied(frame, specs, self._bgr)
+        copied, working_bytes = (frames.count(parts()[0]), frames.working_bytes(frame, specs)) if is_copied else (0, 0)
+        size = runtime.ledger.input_bytes(count, copied, working_bytes)
+        runtime.governor.reserve("input", size, runtime.frames, not runtime.frames)
+        runtime.follow_plan(runtime.governor.review(runtime.frames) or "a larger input arrived")
+        return parts() if is_copied else [frame]
+
+    def _answer(self, method: Method, frame: Any) -> _Answered:
+        batch, geometries, single = frames.prepare(frame, self.info, self._bgr, self.crop, self.value_range)
+        logits, adapted = method.answer_any(batch)
+        frozen, engine = logits, method.engine
+        if self.compare and any(adapted):
+            outputs = engine.predict(completed(batch, self.info), engine.source_values, engine.source_statistics)
+            frozen = outputs["logits"]
+        return _Answered(logits, frozen, adapted, geometries, single)
+
+    def _beside_frozen(self, answer: Result, results: list[Result], logits: Array, single: bool) -> Result:
         if not any(result.adapted for result in results):
             self.history.compared(len(results), 0)
             return dataclasses.replace(answer, frozen=answer)
-        engine = self.method.engine
-        logits = engine.predict(completed(batch, self.info), engine.source_values, engine.source_statistics)["logits"]
         frozen = [
             dataclasses.replace(self.task.result(raw, own.geometry), logits=raw, geometry=own.geometry)
             for raw, own in zip(logits, results, strict=True)

@@ -27,6 +27,7 @@ class Input:
     resize: Literal["crop", "stretch", "letterbox"] = "crop"
     crop_fraction: float = 1.0  # share of the resized frame's side that the centre crop keeps
     interpolation: Literal["bilinear", "bicubic"] = "bilinear"
+    antialias: bool = True  # whether the filter widens as it shrinks, as Pillow's does and OpenCV's does not
     fill: int = 114  # the grey of a letterbox's bars
     region: tuple[int, int, int, int] | None = None  # the `crop` of a run: left, top, right, bottom in upright pixels
     value_range: tuple[float, float] | None = None  # the values shown as black and white, in data deeper than 8 bits

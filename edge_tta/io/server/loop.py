@@ -12,10 +12,11 @@ from edge_tta_runtime.errors import CeilingError, InputError
 from edge_tta_runtime.info import Input, ModelInfo
 from edge_tta_runtime.sizes import MIB, format_size
 
+from ...preprocess.frames import viewed
 from ...session.adapter import Adapter
 from ...tasks.detection import Detection
 from .. import pipeline
-from ..feed import Place, memory_for, viewed
+from ..feed import Place, memory_for
 from ..pipeline import POLL_SECONDS, Pipeline, distinct
 from ..sinks import Sink
 from ..sources import Frame
@@ -64,7 +65,7 @@ class Server(Pipeline):
     ) -> None:
         super().__init__(adapter, **options)
         self._listener, self._outputs, self._max_cameras = listener, outputs, max_cameras
-        self._shared_sinks, spec = sinks, viewed(picture_input(adapter.info), adapter.crop, None)
+        self._shared_sinks, spec = sinks, viewed(picture_input(adapter.info), adapter.crop, adapter.value_range)
         self._view = view or (lambda name: spec)
         self._is_open = not adapter.cameras
         self._cameras: dict[str, Stream] = {}

@@ -11,7 +11,8 @@ from edge_tta_runtime.info import Array, Input
 from ...preprocess.geometry import Fitted
 from ..redaction import redact_address
 from .base import Frame, Reading, Source
-from .files import AUDIO_SUFFIXES, IMAGE_SUFFIXES, VIDEO_SUFFIXES, list_files, suffix
+from .files import AUDIO_SUFFIXES, Listing, list_files, suffix
+from .folder import Folder, open_file
 
 __all__ = ["Frame", "Reading", "Source", "list_files", "open_source", "read_fitted", "read_image", "read_mask"]
 
@@ -37,21 +38,22 @@ def read_mask(path: str | os.PathLike[str], spec: Input) -> Array:
 
 def _open_many(place: str, spec: Input, reading: Reading) -> Source:
     if spec.kind == "tensor":
-        if files := list_files(place, AUDIO_SUFFIXES | {".npy"}):
+        wanted = AUDIO_SUFFIXES | {".npy"}
+        if listing := Listing(place, lambda path: "" if suffix(path) in wanted else "not a sound or an array"):
             from .tensors import Clips
 
-            return Clips(place, files, spec, reading)
-    elif files := list_files(place, IMAGE_SUFFIXES):
-        from .images import Images
-
-        return Images(place, files, spec, reading)
-    elif files := list_files(place, VIDEO_SUFFIXES):
-        from .video import Playlist
-
-        return Playlist(place, files, spec, reading)
-    if os.path.isdir(place):
-        wanted = "audio or .npy files" if spec.kind == "tensor" else "images or videos"
-        raise InputError(f"the folder {place} holds no {wanted}")
+            return Clips(place, listing, spec, reading)
+        left_out = listing.left_out
+    else:
+        if not (folder := Folder(place, spec, reading)).is_empty:
+            return folder
+        left_out = folder.left_out
+    if os.path.isdir(place) or left_out:
+        kinds = "audio or .npy files" if spec.kind == "tensor" else "images or videos"
+        others = ", ".join(f"{count} {reason}" for reason, count in left_out.items())
+        raise InputError(
+            f"{'the folder ' * os.path.isdir(place)}{place} holds no {kinds}" + f" ({others})" * bool(others)
+        )
     raise InputError(f"cannot find {redact_address(place)}: no file has that name or matches it. Check the path")
 
 
@@ -73,10 +75,8 @@ def open_source(place: str | os.PathLike[str], spec: Input, **options: Any) -> S
         from .tensors import Audio
 
         return Audio(place, spec, reading)
-    if not is_stream and suffix(place) in IMAGE_SUFFIXES - {".gif"}:
-        from .images import Images
-
-        return Images(place, [place], spec, reading)
+    if not is_stream and os.path.isfile(place):
+        return open_file(place, spec, reading)
     from .video import Video
 
     return Video(place, spec, reading)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import collections
 import logging
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from ...preprocess.geometry import Fitted, Geometry
 
 log = logging.getLogger("edge_tta")
 
-QUEUED_FRAMES = 4  # decoded ahead of the model
+_QUEUED_FRAMES, _QUEUED_BYTES = 4, 2 << 20  # decoded ahead of the model: so many, or two if they would take more
 
 
 class Frame(NamedTuple):
@@ -57,18 +58,30 @@ class Source(ABC):
     total: int | None = None  # frames that it will give, where the header says
     rate: float | None = None  # frames a second
     start_seconds = 0.0  # the timestamp at which it begins
-    files: Sequence[str] = ()
+    files: Iterable[str] = ()
     decoder_bytes = 0
+    shared_bytes = 0  # the part of `decoder_bytes` that is code, which a process holds once
 
     def __init__(self, name: str, spec: Input, reading: Reading) -> None:
         self.name, self.spec, self.reading = name, spec, reading
+        self.count = 0  # the next frame's number: it counts those that are strided over or damaged too
         self.skipped = self.dropped = self.reconnections = 0
+        self.left_out: collections.Counter[str] = collections.Counter()  # files that were passed over, by reason
         self.reserve: Callable[[int], None] = lambda size: None
         self.event: Callable[[str, str], None] = lambda kind, message: log.warning("%s", message)
         self.stopping = threading.Event()
 
     @abstractmethod
     def __iter__(self) -> Iterator[Frame]: ...
+
+    @property
+    def queued_frames(self) -> int:
+        return 1 if self.live else _QUEUED_FRAMES if _QUEUED_FRAMES * self.spec.frame_bytes <= _QUEUED_BYTES else 2
+
+    @property
+    def queued_bytes(self) -> int:
+        """With the frame that is being made, and the one that is being answered."""
+        return (self.queued_frames + 2) * (self.spec.frame_bytes + 3 * self.reading.preview_side**2)
 
     def need(self, size: int) -> None:
         if size != self.decoder_bytes:
@@ -79,7 +92,12 @@ class Source(ABC):
         """The size to keep a picture at for drawing on: even, as video encoders need."""
         scale = min(self.reading.preview_side / max(width, height), max(1.0, 320 / max(width, height)))
         rows, columns = (max(2, round(side * scale / 2) * 2) for side in (height, width))
-        return Input(f"{self.spec.name} preview", (rows, columns, 3), resize="stretch")
+        return Input(
+            f"{self.spec.name} preview", (rows, columns, 3), resize="stretch", value_range=self.spec.value_range
+        )
+
+    def release(self) -> None:  # noqa: B027
+        """Close what making it opened, if it will not be read to its end. Not for another thread than the reader's."""
 
     def close(self) -> None:
         self.stopping.set()

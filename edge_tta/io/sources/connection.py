@@ -6,6 +6,7 @@ import collections
 import contextlib
 import itertools
 import os
+import re
 import select
 import stat
 import time
@@ -17,15 +18,21 @@ import av
 from edge_tta_runtime.errors import InputError
 
 from ..redaction import redact_address
-from . import ffmpeg
+from . import ffmpeg, index
 from .base import Reading
+from .excerpt import edited
 
 _PROBING = {"probesize": "1000000", "analyzeduration": "300000", "fpsprobesize": "3"}
+_SEEK_INDEX_BYTES = 1 << 17  # of the keyframes that are noted as they pass
+_SEGMENTED = ("hls", "dash")
+_CATCHING_UP = 1.05  # how much faster than they were filmed segments are played, so that a delay does not stay
+_LONGEST_STEP_SECONDS = 1.0  # between timestamps; after a longer one, the next packet is not held back
+_CROPPING = re.compile(r"^ +Frame cropping: (\d+)/(\d+)/(\d+)/(\d+)$", re.MULTILINE)
 _TEXT_FORMATS = {"tty", "bin", "xbin", "adf", "idf"}  # FFmpeg would draw a text file as a video
 _READ_ERRORS = 1000  # in a row, before a damaged file counts as ended
 _SAMPLE_SECONDS, _SAMPLE_BYTES, _RECORDING_SPEED = 0.4, 3 << 20, 6
 _KEYFRAME_SECONDS = 12
-_SURVEYED_PACKETS, _SURVEYED_BYTES = 300, 32 << 20
+_SURVEYED_BYTES = 32 << 20
 
 
 class Lost(Exception):
@@ -46,21 +53,33 @@ def _kind(place: str) -> Literal["file", "pipe", "camera", "network"]:
 
 
 class Connection:
-    """The main video or audio stream at `place`. Raises `InputError` if it cannot be opened."""
+    """The main video or audio stream at `place`. Raises `InputError` if it cannot be opened.
 
-    def __init__(self, place: str, medium: Literal["video", "audio"], reading: Reading) -> None:
+    With `brief`, a file whose index is large is opened without it, and gives only its first packets.
+    """
+
+    def __init__(self, place: str, medium: Literal["video", "audio"], reading: Reading, brief: bool = False) -> None:
         self.place, self.name, self._reading = place, display_name(place), reading
         self._medium = medium
         self.damage = ""  # what the demuxer last complained of; whoever reports it clears it
         self.ahead: collections.deque[av.Packet] = collections.deque()  # read, and not yet handed out
+        self.index, self._files = index.Index(), contextlib.ExitStack()
         opened = time.monotonic()
         try:
             self.kind = _kind(place)
+            self._path = place.removeprefix("file://") if self.kind == "file" and place != "-" else None
+            if self._path:
+                with open(self._path, "rb") as file:
+                    self.index = index.measure(file, medium)
+            self.is_brief = brief and self.index.is_large
             if self.kind == "pipe" and place == "-":
                 select.select([0], [], [])
                 opened = time.monotonic()
-            self.container = self._open()
+            self.container = self._open(self.is_brief)
         except (av.FFmpegError, OSError) as error:
+            self._files.close()
+            if isinstance(error, MemoryError):
+                raise
             raise InputError(f"cannot open {self.name}: {self._explain(error, time.monotonic() - opened)}") from None
         streams = [
             s for s in self.container.streams if s.type == medium and not s.disposition & s.disposition.attached_pic
@@ -68,14 +87,38 @@ class Connection:
         if not streams or streams[0].codec_context is None or self.container.format.name in _TEXT_FORMATS:
             self.close()
             raise InputError(f"{self.name} holds no {medium} that can be decoded. Check that it is the right source")
-        self.stream: Any = streams[0]
+        self.stream: Any = max(streams, key=lambda stream: stream.frames != 1)  # an animation may come with a still
+        if self.stream.frames == 1 and any(s.disposition & s.disposition.dependent for s in streams):
+            self.close()
+            raise InputError(
+                f"{self.name} is a picture in tiles, which only a file can give. Save it, and name the file"
+            )
+        self._is_segmented = self.container.format.name in _SEGMENTED
+        self.live = False
         self._since_break = 3  # packets
         self._due: int | None = None  # the next packet's timestamp
         self._packets = self._read()
         self.live = self._is_live(opened) if reading.live is None else reading.live
 
-    def _open(self) -> av.container.InputContainer:
-        place, options, timeout = self.place, {**_PROBING, "fflags": "-genpts"}, None
+    @property
+    def index_bytes(self) -> int:
+        """A small index is held twice while a second look is taken at the file."""
+        return self.index.held_bytes * (1 if self.index.is_large else 2)
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether it is a broadcast that is over, and has become a recording."""
+        return self._is_segmented and bool(self.container.duration)
+
+    def cropping(self) -> tuple[int, ...]:
+        """The pixels that the container hides at the left, right, top and bottom. PyAV tells them only in words."""
+        streams = re.split(r"(?m)^ +Stream #0:", ffmpeg.description(self.container))
+        own = next((text for text in streams[1:] if re.match(rf"{self.stream.index}\D", text)), "")
+        return tuple(map(int, found.groups())) if (found := _CROPPING.search(own)) else (0, 0, 0, 0)
+
+    def _open(self, brief: bool) -> av.container.InputContainer:
+        place: Any = self.place
+        options, timeout = {**_PROBING, "fflags": "-genpts", "indexmem": str(_SEEK_INDEX_BYTES)}, None
         if self._medium == "video":  # opening would decode a few frames, before anyone has agreed to their size
             options["codec_whitelist"] = "none"
         if self.kind == "network":
@@ -89,8 +132,13 @@ class Connection:
             )  # or a read could never time out
         elif place == "-":
             place = "fd:" if self.kind == "file" else "pipe:0"
+        elif self._path and self.index.is_large and self.index.shortened:
+            file = self._files.enter_context(open(self._path, "rb"))  # noqa: SIM115
+            place = edited(file, self.index.unwanted + self.index.shortened * brief)
         else:
             place = f"file:{place.removeprefix('file://')}"  # or a colon in the name would be read as a protocol
+            if brief:
+                options["seekable"] = "0"  # so the index is not looked for
         if self.kind == "pipe":
             options["formatprobesize"] = "16384"  # a bare MJPEG stream would be studied for many seconds
         options.update(self._reading.demuxer_options)
@@ -108,7 +156,7 @@ class Connection:
     def _is_live(self, opened: float) -> bool:
         if self.kind == "network":
             is_http = self.place.lower().startswith("http")
-            if is_http and self.container.format.name not in ("hls", "dash"):
+            if is_http and not self._is_segmented:
                 return not 0 < (self.container.size or 0) < 1 << 40
             return not (is_http and self.container.duration)
         if self.kind != "pipe":
@@ -125,12 +173,15 @@ class Connection:
         return False
 
     def _read(self) -> Iterator[av.Packet]:
-        demuxer, errors, heard = self.container.demux(self.stream), 0, time.monotonic()
+        # The other streams are read too: while sound goes on, a wait for video alone would never time out.
+        demuxer, errors, heard = self.container.demux(), 0, time.monotonic()
         while True:
             try:
                 with ffmpeg.listening() as logs:
                     packet = next(demuxer, None)
             except av.FFmpegError as error:
+                if isinstance(error, MemoryError):
+                    raise
                 if isinstance(error, BlockingIOError) and time.monotonic() - heard < self._reading.timeout_seconds:
                     time.sleep(0.002)
                 elif self.kind in ("network", "camera"):
@@ -140,7 +191,7 @@ class Connection:
                     self.damage, errors = str(error.strerror), errors + 1
                     if errors > _READ_ERRORS:
                         return
-                demuxer = self.container.demux(self.stream)
+                demuxer = self.container.demux()
                 continue
             for _, origin, message in logs:
                 if origin == self.container.format.name and self.kind != "camera":
@@ -149,10 +200,13 @@ class Connection:
                     raise Lost("the server closed the connection")
             if packet is None:
                 return
-            if packet.size:
-                errors, heard = 0, time.monotonic()
+            if packet.size and packet.stream_index == self.stream.index:
                 self._check_continuity(packet)
                 yield packet
+                del packet
+                errors, heard = 0, time.monotonic()
+            elif self.live and self.kind != "pipe" and time.monotonic() - heard > self._reading.timeout_seconds:
+                raise Lost(f"its {self._medium} stopped")
 
     def _check_continuity(self, packet: av.Packet) -> None:
         """A transport stream's counters also break where recordings were joined, so time must be missing as well."""
@@ -165,8 +219,27 @@ class Connection:
     def __iter__(self) -> Iterator[av.Packet]:
         while self.ahead:
             yield self.ahead.popleft()
-        for packet in self._packets:  # noqa: UP028 (`yield from` would close the demuxer with this iterator)
+        for packet in self._packets:  # `yield from` would close the demuxer with this iterator
             yield packet
+            del packet  # before the next is read
+
+    def paced(self) -> Iterator[av.Packet]:
+        """Live segments arrive whole, seconds of video at once. This hands them on as they were filmed."""
+        if not self._is_segmented:
+            yield from self
+            return
+        due = asked = time.monotonic()
+        last = None
+        for packet in self:
+            now = time.monotonic()
+            step = 0.0 if last is None or packet.dts is None else float((packet.dts - last) * packet.time_base)
+            # Time spent waiting for a segment is not made up for at once, but time spent decoding is.
+            due += min(max(step, 0), _LONGEST_STEP_SECONDS) / _CATCHING_UP
+            due = max(due, min(now, due + now - asked))
+            time.sleep(max(0.0, due - now))
+            last = packet.dts
+            yield packet
+            asked = time.monotonic()
 
     def undecodable(self) -> InputError:
         needs_seeking = self.kind == "pipe" and "mp4" in self.container.format.name
@@ -176,20 +249,28 @@ class Connection:
     def survey(self) -> Iterator[av.Packet]:
         """A look at the first packets, which leaves them still to come."""
         yield from self.ahead
-        if self.kind == "file" and self.place != "-":
+        if self._path:
             size = 0
-            with contextlib.suppress(av.FFmpegError), ffmpeg.listening(), self._open() as second:
-                for packet in itertools.islice(second.demux(video=0), _SURVEYED_PACKETS):
+            with (
+                contextlib.suppress(av.FFmpegError, IndexError),
+                ffmpeg.listening(),
+                self._open(self.index.is_large) as second,
+            ):
+                for packet in itertools.islice(second.demux(second.streams[self.stream.index]), index.BRIEF_FRAMES):
                     yield packet
                     if (size := size + packet.size) > _SURVEYED_BYTES:
                         return
 
     def keyframe_follows(self, timestamp: int | None) -> bool:
         """Whether a keyframe comes soon after `timestamp`. Where the source cannot be read ahead, one is expected."""
-        if self.kind != "file" or self.place == "-" or timestamp is None:
+        if not self._path or timestamp is None or self.stream.codec_context.codec.intra_only:
             return True
+        if self.index.is_large:
+            entries = self.stream.index_entries
+            at = entries.search_timestamp(timestamp + 1, backward=False)
+            return at >= 0 and (entries[at].timestamp - timestamp) * self.stream.time_base <= _KEYFRAME_SECONDS
         try:
-            with ffmpeg.listening(), self._open() as second:
+            with ffmpeg.listening(), self._open(False) as second:
                 stream = second.streams[self.stream.index]
                 second.seek(timestamp, stream=stream)
                 for packet in second.demux(stream):
@@ -204,5 +285,5 @@ class Connection:
 
     def close(self) -> None:
         self.ahead.clear()
-        with ffmpeg.listening():
+        with self._files, ffmpeg.listening():
             self.container.close()

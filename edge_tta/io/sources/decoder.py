@@ -12,7 +12,7 @@ from typing import Any
 import av
 
 from ...memory import system
-from ...preprocess import resizing
+from ...preprocess import resizing, video
 from . import ffmpeg, headers
 from .connection import Connection
 from .headers import Header
@@ -22,6 +22,10 @@ _PACKET_COPIES = 3  # the one being read, the one being decoded, and the decoder
 _MOST_SKIPPED = 600  # frames, while waiting for a keyframe: some streams never mark one
 _REFUSED_SIZE = re.compile(r"size (\d+)x(\d+) (?:exceeds|is invalid)")
 _VP9_PIXEL_BYTES = {"Profile 1": 3.0, "Profile 2": 3.0, "Profile 3": 6.0}
+_PRORES_PIXEL_BYTES = {"apco": 4.0, "apcs": 4.0, "apcn": 4.0, "apch": 4.0}  # 4:2:2; the others may have alpha
+_DEEPEST_PIXEL_BYTES = 8.0
+_WITH_ALPHA = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own decoders show what is under transparent pixels
+_SUBSAMPLED = ("h264", "hevc", "mjpeg", "vp8", "vp9", "libdav1d", "mpeg1video", "mpeg2video", "mpeg4", "theora")
 # The signs of a display matrix's a, b, c and d, and the EXIF orientation that does the same.
 _ORIENTATIONS: dict[tuple[int, ...], int] = {
     (-1, 0, 0, 1): 2,
@@ -45,12 +49,15 @@ def _orientation(frame: av.VideoFrame) -> int:
 class Decoder:
     """Reads up to the first header when made. `need` is told the decoder's bytes before they are allocated."""
 
-    def __init__(self, connection: Connection, need: Callable[[int], None]) -> None:
+    def __init__(self, connection: Connection, need: Callable[[int, Header], None]) -> None:
         self._connection, self._need, self._stream = connection, need, connection.stream
         self._codec: str = self._stream.codec_context.name
+        if {key.lower(): value for key, value in self._stream.metadata.items()}.get("alpha_mode") == "1":
+            self._codec = _WITH_ALPHA.get(self._codec, self._codec)
         self._context: Any = None
         self._owner: Any = None
-        self.orientation, self.pixel_aspect = 1, 1.0
+        self._orientation, self._pixel_aspect, self._cropping = 1, 1.0, connection.cropping()
+        self._is_progressive = False
         self.damage = ""  # why frames were just left out; whoever reports it clears it
         self.left_out = 0
         self._broken = connection.live  # frames wait for a keyframe, as they must on joining a live stream
@@ -59,7 +66,7 @@ class Decoder:
         self._frames_seen = self._early = 0
         self._container_aspect = self._stream.sample_aspect_ratio
         self.header = self._first_header()
-        self._slots = self._packet_bytes = 0
+        self._slots, self._packet_bytes = 0, connection.index.largest_packet_bytes
         shown: list[int] = []
         for packet in connection.survey():
             self._count(packet)
@@ -71,19 +78,41 @@ class Decoder:
 
     def _new_context(self, **options: str) -> Any:
         """A decoder with the stream's parameters. The stream's own could not be freed when the frame size changes."""
-        self._owner = av.open(io.BytesIO(), "w", "null")
-        context = self._owner.add_stream_from_template(self._stream, opaque=True).codec_context
+        if self._codec in _WITH_ALPHA.values():
+            context: Any = av.CodecContext.create(self._codec, "r")
+        else:
+            self._owner = av.open(io.BytesIO(), "w", "null")
+            context = self._owner.add_stream_from_template(self._stream, opaque=True).codec_context
         with contextlib.suppress(ValueError):
             context.codec_tag = self._stream.codec_context.codec_tag
         context.options, context.thread_count = options, 1  # each further thread would hold further frames
         return context
 
-    def _typical(self, width: int, height: int, layout: av.VideoFormat | None) -> Header:
+    def _unknown_pixel_bytes(self) -> float:
+        """The most that the codec allows, where only a frame would tell."""
         context = self._stream.codec_context
-        pixel_bytes = layout.padded_bits_per_pixel / 8 if layout else _VP9_PIXEL_BYTES.get(context.profile, 1.5)
-        return headers.typical(
-            self._codec, width, height, pixel_bytes, context.codec.intra_only or self._codec == "png"
-        )
+        if self._codec == "prores":
+            return _PRORES_PIXEL_BYTES.get(context.codec_tag, _DEEPEST_PIXEL_BYTES)
+        if self._codec in _SUBSAMPLED:
+            return _VP9_PIXEL_BYTES.get(context.profile, 1.5)
+        return _DEEPEST_PIXEL_BYTES if context.codec.intra_only else 4.0
+
+    def _typical(self, width: int, height: int, layout: av.VideoFormat | None) -> Header:
+        pixel_bytes = layout.padded_bits_per_pixel / 8 if layout else self._unknown_pixel_bytes()
+        is_intra = self._stream.codec_context.codec.intra_only or self._codec == "png"
+        header = headers.typical(self._codec, width, height, pixel_bytes, is_intra)
+        copy_bytes = video.copy_bytes_per_pixel(layout) if layout else 0
+        return header._replace(table_bytes_per_pixel=header.table_bytes_per_pixel + copy_bytes)
+
+    def _initial_format(self) -> av.VideoFormat | None:
+        """Most decoders settle their pixel format as they open, from the stream's parameters."""
+        if self._codec in _WITH_ALPHA.values():
+            return av.VideoFormat("yuv420p")
+        context = self._new_context()
+        with ffmpeg.listening(), contextlib.suppress(av.FFmpegError):
+            context.open()
+        layout, self._owner = context.pix_fmt, None
+        return av.VideoFormat(layout) if layout else None
 
     def _probe(self, packet: av.Packet) -> Header | None:
         """Learn the frame size from a decoder that may allocate no frame."""
@@ -109,7 +138,8 @@ class Decoder:
         context = self._stream.codec_context
         header = headers.parameter_set(self._codec, context.extradata or b"")
         if header is None and context.width and self._codec not in ("h264", "hevc", "mjpeg", "png"):
-            header = self._typical(context.width, context.height, context.format)
+            resizing.check_size(context.width, context.height, f"a frame of {self._connection.name}")
+            header = self._typical(context.width, context.height, context.format or self._initial_format())
         for _, packet in zip(range(0 if header else _MOST_SKIPPED), self._connection, strict=False):
             if header := self._stated(packet) or (self._probe(packet) if packet.is_keyframe else None):
                 self._connection.ahead.appendleft(packet)
@@ -123,23 +153,31 @@ class Decoder:
         header = self.header
         if self._codec == "vp9":  # the slots that are in use, the keyframe in the others, and the frame being decoded
             header = header._replace(frames=min(header.frames, max(4, self._slots.bit_count() + 2)))
-        self._need(header.decoder_bytes + _PACKET_COPIES * self._packet_bytes)
+        size = header.decoder_bytes + self._connection.index_bytes
+        if self._is_progressive:  # every coefficient is kept, in 16 bits
+            size += int(2.1 * header.padded_pixels * header.frame_bytes_per_pixel)
+        self._need(size + _PACKET_COPIES * self._packet_bytes, header)
 
     def _count(self, packet: av.Packet) -> bool:
         """Whether this packet calls for more memory than those before it."""
-        before = self._slots, self._packet_bytes
+        before = self._slots, self._packet_bytes, self._is_progressive
         if self._codec == "vp9":
             self._slots |= headers.vp9_slots(bytes(memoryview(packet)[:4]))
+        elif self._codec == "mjpeg":
+            self._is_progressive |= headers.is_progressive_jpeg(memoryview(packet))
         if packet.size > self._packet_bytes:
-            self._packet_bytes = max(packet.size * 5 // 4, self.header.padded_pixels // 12)
-        return before != (self._slots, self._packet_bytes)
+            self._packet_bytes = max(
+                packet.size if self._codec == "rawvideo" else packet.size * 5 // 4, self.header.padded_pixels // 12
+            )
+        return before != (self._slots, self._packet_bytes, self._is_progressive)
 
     def _start(self) -> None:
         # The limit makes a frame that is larger than was reserved for fail, instead of being allocated.
         # The MPEG decoders hold their scratch buffer, of 280 padded rows, to the same limit.
         limit = max((self.header.width + 64) * (self.header.height + 64), (self.header.width + 256) * 280)
+        # Unless it may be unaligned, a crop on the left is not made in full.
         strict = {"err_detect": "explode"} if self._codec == "mjpeg" else {}
-        self._context = self._new_context(max_pixels=str(limit), **strict)
+        self._context = self._new_context(max_pixels=str(limit), flags="+unaligned", **strict)
         self._context.width = min(self._context.width, self.header.width)  # the stream may have begun larger
         self._context.height = min(self._context.height, self.header.height)
         self._context.reorder_depth = max(self._context.reorder_depth, self._reorder_depth)
@@ -149,7 +187,7 @@ class Decoder:
         yield from self._decode(None)
         self.close()
         if header[:2] != self.header[:2]:
-            self._container_aspect = None
+            self._container_aspect, self._cropping = None, (0, 0, 0, 0)
         self.header = header
         self._reserve()
         self._start()
@@ -188,6 +226,8 @@ class Decoder:
         with ffmpeg.listening() as logs:
             try:
                 frames = self._context.decode(packet)
+            except MemoryError:  # FFmpeg's, which is no damage
+                raise
             except av.FFmpegError as error:
                 failure = str(error.strerror)
         if self._codec == "hevc" and self._frames_seen:  # this decoder only logs what is wrong with a slice
@@ -211,11 +251,21 @@ class Decoder:
                 del frames[0]
 
     def _describe(self, frame: av.VideoFrame) -> None:
-        self.orientation = _orientation(frame)
-        self.pixel_aspect = float(self._container_aspect or self._context.sample_aspect_ratio or 1)
-        if frame.format.padded_bits_per_pixel / 8 > self.header.frame_bytes_per_pixel:
+        self._orientation = _orientation(frame)
+        self._pixel_aspect = float(self._container_aspect or self._context.sample_aspect_ratio or 1)
+        is_deeper = frame.format.padded_bits_per_pixel / 8 > self.header.frame_bytes_per_pixel
+        if self._codec not in _WITH_ALPHA.values() and (
+            is_deeper or video.copy_bytes_per_pixel(frame.format) > self.header.table_bytes_per_pixel
+        ):
             self.header = self._typical(self.header.width, self.header.height, frame.format)
             self._reserve()
+
+    def showing(self, frame: av.VideoFrame) -> resizing.Showing:
+        left, right, top, bottom = self._cropping
+        if left + right >= frame.width or top + bottom >= frame.height:
+            left = right = top = bottom = 0
+        size = frame.width - left - right, frame.height - top - bottom
+        return resizing.Showing(size, self._orientation, self._pixel_aspect, (left, top))
 
     def decode(self, packet: av.Packet | None) -> Iterator[av.VideoFrame]:
         """The frames that this packet completes, or with None the last ones. Drop each before taking the next."""
@@ -229,5 +279,6 @@ class Decoder:
 
     def close(self) -> None:
         """Give the frame buffers back to the system, before another decoder takes its own."""
-        self._context = self._owner = None
-        system.release()
+        had_frames, self._context, self._owner = self._context is not None, None, None
+        if had_frames:
+            system.release()

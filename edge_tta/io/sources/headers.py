@@ -21,12 +21,17 @@ _OTHER_CODECS = {
     "mjpeg": (1, 0.2),
     "vp8": (5, 0.2),
     "vp9": (9, 1.0),
+    "libvpx": (10, 1.0),  # these two decode transparency, with a second decoder
+    "libvpx-vp9": (18, 2.0),
+    "rawvideo": (0, 0.0),  # its frames are its packets
+    "prores": (1, 0.2),
     "libdav1d": (10, 2.0),
     "av1": (10, 2.0),
     "h264": (8, 3.0),
     "hevc": (8, 5.0),
 }
-_FIXED_BYTES = 7 * MIB // 2  # the decoder's and the scaler's code, their contexts, and the thread that runs them
+CODE_BYTES = 5 * MIB // 2  # of the demuxer and the decoder
+_CONTEXT_BYTES = MIB  # their contexts, and the thread that runs them
 
 
 class Header(NamedTuple):
@@ -43,7 +48,7 @@ class Header(NamedTuple):
     @property
     def decoder_bytes(self) -> int:
         per_pixel = self.frames * self.frame_bytes_per_pixel + self.table_bytes_per_pixel
-        return int(self.padded_pixels * per_pixel) + _FIXED_BYTES
+        return int(self.padded_pixels * per_pixel) + CODE_BYTES + _CONTEXT_BYTES
 
 
 class _Bits:
@@ -149,6 +154,14 @@ def vp9_slots(data: bytes) -> int:
         return 0xFF
     bits.take(0 if resilient else 2)
     return bits.take(8)
+
+
+def is_progressive_jpeg(data: memoryview) -> bool:
+    """Whether the frame's marker, after any metadata, is that of a progressive JPEG (ITU-T T.81, B.1.1)."""
+    at = 2
+    while at + 4 <= len(data) and data[at] == 0xFF and data[at + 1] not in (0xC0, 0xC1, 0xC2, 0xDA):
+        at += 1 if data[at + 1] == 0xFF else 2 + (data[at + 2] << 8 | data[at + 3])
+    return data[at : at + 2] == b"\xff\xc2"
 
 
 def typical(codec: str, width: int, height: int, pixel_bytes: float, intra_only: bool) -> Header:

@@ -1,16 +1,14 @@
-"""Image files, singly or as a stream."""
+"""Image files: every page or frame of one, or its first alone."""
 
 from __future__ import annotations
 
 import contextlib
-import importlib
 import io
+import itertools
 import os
 import struct
-import sys
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import BinaryIO
 
 import numpy as np
 from PIL import Image
@@ -19,95 +17,73 @@ from edge_tta_runtime.errors import InputError
 from edge_tta_runtime.info import Array, Input
 from edge_tta_runtime.sizes import MIB
 
-from ...preprocess import resizing
+from ...preprocess import resizing, stills
+from ...preprocess.depth import AmbiguousRange
 from ...preprocess.geometry import Fitted, place
+from . import pages
 from .base import Frame, Reading, Source
+from .excerpt import read_at
+from .files import is_heif
+from .pages import Page
 
-# Pillow warns of sizes that `check_size` judges, and of odd metadata in pictures that are sound.
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
-warnings.filterwarnings("ignore", module=r"PIL\.(Tiff|Jpeg)ImagePlugin")
-
-_SURVEYED_HEADERS = 256  # read before the first frame; a larger image after these is reserved for when it comes
-_PIXEL_BYTES = {"1": 1, "L": 1, "P": 1, "I;16": 2, "I;16B": 2, "I;16L": 2}  # as Pillow holds them; other modes take 4
-_WHOLE_COPIES = {"WEBP": 4.0, "AVIF": 3.0, "GIF": 2.0}  # decoders with full-size buffers of their own
-_POSTED_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF")
-_ROWS_PER_STRIP = 278
-_LIBRARY_BYTES = 2 * MIB
-_SCALER_BYTES = 18 * MIB  # FFmpeg's libraries, which only small images are scaled with
+_SURVEYED_PAGES = 256
+_DAMAGE = (OSError, ValueError, SyntaxError, EOFError, LookupError, TypeError, ZeroDivisionError, struct.error)
 
 
 @contextlib.contextmanager
-def _opened(path: str | os.PathLike[str], data: bytes | None = None) -> Iterator[Image.Image]:
+def _reading(name: str | os.PathLike[str]) -> Iterator[None]:
     try:
-        image = Image.open(path) if data is None else Image.open(io.BytesIO(data), formats=_POSTED_FORMATS)
-        with contextlib.closing(image):
-            resizing.check_size(*image.size, name=str(path))
-            yield image
-    except InputError:
+        yield
+    except (InputError, InterruptedError, MemoryError):
         raise
     except Image.DecompressionBombError as error:
-        raise InputError(f"{path} is over the limit of {resizing.MAX_PIXELS // 10**6} megapixels") from error
-    except (OSError, ValueError, SyntaxError, EOFError, struct.error) as error:
-        cause = "it is not an image" if isinstance(error, Image.UnidentifiedImageError) else error
-        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or cause}") from error
+        raise InputError(f"{name} is over the limit of {resizing.MAX_PIXELS // 10**6} megapixels") from error
+    except Exception as error:
+        if not isinstance(error, _DAMAGE) and not hasattr(error, "strerror"):  # FFmpeg's errors have one
+            raise
+        cause = "it is damaged" if isinstance(error, LookupError | TypeError | struct.error) else error
+        cause = "it is not an image" if isinstance(error, Image.UnidentifiedImageError) else cause
+        raise InputError(f"cannot read {name}: {getattr(error, 'strerror', None) or cause}") from error
 
 
-def _shrink(image: Image.Image, spec: Input) -> int:
-    """Have a large JPEG decoded at a fraction of its size, but at least twice the model's. Returns the divisor."""
-    full_width, side = image.width, int(2 * max(spec.shape[:2]) / spec.crop_fraction)
-    is_large = image.width * image.height > resizing.STRIP_PIXELS
-    drafted = image.draft(None, (side, side)) if is_large and not spec.region else None
-    return round(full_width / drafted[1][2]) if drafted else 1
+def _pages(file: BinaryIO, name: str, spec: Input) -> Iterator[Page]:
+    if not is_heif(read_at(file, 0, 64)):
+        return pages.pages(file, name, spec)
+    if spec.shape[2] not in (1, 3):
+        raise InputError(f"the model takes {spec.shape[2]} channels, and {name} has 3")
+    from . import heif
+
+    return heif.pages(file, name, spec)
 
 
-def _file_bytes(image: Any) -> int:
-    return os.path.getsize(image.filename) if image.filename else len(image.fp.getvalue())
-
-
-def _decoding_bytes(image: Any, full_size: tuple[int, int], spec: Input) -> int:
-    pixels = image.width * image.height
-    held = pixels * _PIXEL_BYTES.get(image.mode, 4) * _WHOLE_COPIES.get(image.format or "", 1.0)
-    if image.format == "TIFF":
-        if image.info.get("compression") != "raw":  # libtiff maps the file, and decodes it a strip at a time
-            strip_rows = min(image.height, image.tag_v2.get(_ROWS_PER_STRIP, image.height))
-            held += _file_bytes(image) + 8 * image.width * strip_rows + 2 * MIB
-        held += 4 * pixels * (resizing.exif_orientation(image) > 1)  # Pillow turns a TIFF as it loads it
-    elif image.format in ("WEBP", "AVIF"):
-        held += 2 * _file_bytes(image) + 4 * MIB
-    if image.info.get("progressive"):  # every coefficient is kept, in 16 bits, whatever the scale
-        blocks = [across * down for _, across, down, _ in image.layer]
-        held += 2 * (full_size[0] + 16) * (full_size[1] + 16) * sum(blocks) / max(blocks)
-    scaled_side = max(
-        place(*resizing.turned(full_size, resizing.exif_orientation(image) if spec.region else 1), spec).size
-    )
-    working = 10 * pixels if pixels <= resizing.STRIP_PIXELS else 4 * scaled_side * image.height + 2 * MIB
-    return int(held + working + 8 * scaled_side * spec.shape[0]) + _LIBRARY_BYTES
+def _held_bytes(page: Page, spec: Input) -> int:
+    return page.held_bytes + resizing.working_bytes(*page.size, spec, by_rows=True)
 
 
 def read_fitted(path: str | os.PathLike[str], spec: Input) -> Fitted:
-    with _opened(path) as image:
-        full_size = image.size
-        return resizing.fit_image(image, spec, full_size, _shrink(image, spec))
+    with _reading(path), open(path, "rb") as file:
+        return resizing.fit_rows(*next(_pages(file, str(path), spec)).load(), spec)
 
 
 def load_decoders() -> None:
     """Import now what `decode_image` may need, so that a plan counts it."""
-    for name in ("av", *(f"PIL.{kind}ImagePlugin" for kind in ("Jpeg", "Png", "WebP", "Bmp", "Tiff"))):
-        importlib.import_module(name)
+    Image.preinit()
 
 
 def decode_image(data: bytes, spec: Input, reserve: Callable[[int], None], name: str = "the picture") -> Fitted:
     """An image file's content. `reserve` is told what decoding will hold, and may raise to refuse it."""
-    with _opened(name, data) as image:
-        full_size, shrunk = image.size, _shrink(image, spec)
-        reserve(_decoding_bytes(image, full_size, spec))
-        return resizing.fit_image(image, spec, full_size, shrunk)
+    with _reading(name):
+        page = next(pages.pages(io.BytesIO(data), name, spec, pages.COMMON_FORMATS))
+    reserve(_held_bytes(page, spec))
+    with _reading(name):
+        return resizing.fit_rows(*page.load(), spec)
 
 
 def read_mask(path: str | os.PathLike[str], spec: Input) -> Array:
     """An image of class numbers, scaled and cropped as `read_image` does its picture: (height, width)."""
-    with _opened(path) as image:
-        classes = resizing.upright(np.asarray(image), resizing.exif_orientation(image))
+    with _reading(path), Image.open(path, formats=pages.FORMATS) as image:
+        resizing.check_size(*image.size, name=str(path))
+        classes = resizing.upright(np.asarray(image), stills.orientation(image))
     if classes.ndim == 3:
         if (classes[..., :3] != classes[..., :1]).any():
             raise InputError(f"{path} is in colour. A mask holds class numbers, in a greyscale or palette image")
@@ -123,55 +99,74 @@ def read_mask(path: str | os.PathLike[str], spec: Input) -> Array:
 
 
 class Images(Source):
-    """One frame for each file. A file that cannot be read is reported, and keeps its number."""
+    """One frame for each page of a file. A page that cannot be read is reported, and keeps its number.
 
-    def __init__(self, name: str, files: Sequence[str], spec: Input, reading: Reading) -> None:
-        super().__init__(name, spec, reading)
-        self.files = files
-        self.total = len(range(0, len(files), reading.stride))
-        self._started = False
-        self._held_bytes = sum(len(path) + 64 for path in files)
-        for path in files[: _SURVEYED_HEADERS * reading.stride : reading.stride]:
-            with (
-                contextlib.suppress(InputError) if len(files) > 1 else contextlib.nullcontext(),
-                _opened(path) as image,
-            ):
-                self._prepare(image)
+    Without `survey`, nothing is read until the first frame is asked for.
+    """
 
-    def _prepare(self, image: Image.Image) -> tuple[tuple[int, int], int]:
-        full_size, shrunk = image.size, _shrink(image, self.spec)
-        size = _decoding_bytes(image, full_size, self.spec)
-        size += 4 * self.reading.preview_side * image.height
-        if shrunk == 1 and image.width * image.height <= resizing.STRIP_PIXELS and "av" not in sys.modules:
-            if self._started:
-                self._held_bytes += _SCALER_BYTES
-                self.need(self.decoder_bytes + _SCALER_BYTES)
-            importlib.import_module("av")  # before the start, this makes it part of what the process is measured at
-        size += self._held_bytes
-        if size > self.decoder_bytes:
-            self.need(-(-size // MIB) * MIB)
-        return full_size, shrunk
+    def __init__(self, path: str, spec: Input, reading: Reading, survey: bool = True) -> None:
+        super().__init__(path, spec, reading)
+        self.files = [path]
+        if survey:
+            self._survey()
 
-    def _read(self, number: int, path: str) -> Frame:
-        with _opened(path) as image:
-            full_size, shrunk = self._prepare(image)
-            fitted, preview = resizing.fit_image(image, self.spec, full_size, shrunk), None
+    def _survey(self) -> None:
+        count = 0
+        try:
+            with _reading(self.name), open(self.name, "rb") as file:
+                for page in itertools.islice(_pages(file, self.name, self.spec), _SURVEYED_PAGES):
+                    self._reserve_for(page)
+                    if page.time is not None:  # going on would decode it
+                        return
+                    count += 1
+        except InputError:
+            if not count:
+                raise
+        self.total = len(range(0, count, self.reading.stride)) if count < _SURVEYED_PAGES else None
+
+    def _reserve_for(self, page: Page) -> None:
+        size = _held_bytes(page, self.spec) + self.queued_bytes + 3 * self.reading.preview_side * page.size[1]
+        self.need(max(self.decoder_bytes, -(-size // MIB) * MIB))
+
+    def _read(self, number: int, page: Page) -> Frame:
+        with _reading(self.name):
+            rows, showing = page.load()
+            fitted, preview = resizing.fit_rows(rows, showing, self.spec), None
             if self.reading.preview_side:
-                whole = self.preview_spec(*resizing.turned(full_size, resizing.exif_orientation(image)))
-                preview = resizing.fit_image(image, whole, full_size, shrunk).pixels
-        return Frame(number, None, fitted.pixels, path, preview, geometry=fitted.geometry)
+                preview = resizing.fit_rows(rows, showing, self.preview_spec(*showing.shape)).pixels
+        return Frame(number, page.time, fitted.pixels, self.name, preview, geometry=fitted.geometry)
+
+    def _outcomes(self) -> Iterator[Frame | InputError | None]:
+        """For each page in turn: None if it is strided over."""
+        try:
+            with _reading(self.name), open(self.name, "rb") as file:
+                for page in _pages(file, self.name, self.spec):
+                    is_wanted = self.count % self.reading.stride == 0
+                    if is_wanted or page.time is not None:
+                        self._reserve_for(page)
+                    try:
+                        yield self._read(self.count, page) if is_wanted else None
+                    except InputError as error:
+                        if page.time is not None or isinstance(error, AmbiguousRange):
+                            raise
+                        yield error.with_traceback(None)
+        except InputError as error:
+            yield error
 
     def __iter__(self) -> Iterator[Frame]:
-        self._started = True
-        for number in range(0, len(self.files), self.reading.stride):
-            try:
-                frame = self._read(number, self.files[number])
-            except InputError as error:
-                self.skipped += 1
-                if self.skipped == self.total:
-                    raise (
-                        InputError(f"no image in {self.name} can be read: {error}") if self.total > 1 else error
-                    ) from None
-                self.event("damaged", f"skipped frame {number}: {error}")
-            else:
-                yield frame
+        first, failure = self.count, None
+        for outcome in self._outcomes():
+            if failure is not None:
+                self._skip(failure)
+            self.count += 1
+            failure = outcome if isinstance(outcome, InputError) else None
+            if isinstance(outcome, Frame):
+                yield outcome
+        if failure is not None:
+            if self.count - first == self.skipped + 1 or isinstance(failure, AmbiguousRange):
+                raise failure
+            self._skip(failure)
+
+    def _skip(self, error: InputError) -> None:
+        self.skipped += 1
+        self.event("damaged", f"skipped frame {self.count - 1}: {error}")

@@ -23,7 +23,7 @@ class Media(Source):
         super().__init__(display_name(place), spec, reading)
         self._place = place
         try:
-            self._connect()
+            self._connect(brief=True)
         except Lost as lost:
             raise InputError(f"cannot read {self.name}: {lost}") from None
         self.live = self.connection.live
@@ -31,13 +31,16 @@ class Media(Source):
         if self.connection.kind == "file":
             self.files = ["/dev/stdin" if place == "-" else place.removeprefix("file://")]
 
-    def _connect(self) -> None:
-        self.connection = Connection(self._place, self.medium, self.reading)
+    def _connect(self, brief: bool = False) -> None:
+        self.connection = Connection(self._place, self.medium, self.reading, brief)
         try:
             self.connected()
         except BaseException:
             self.connection.close()
             raise
+
+    def release(self) -> None:
+        self.connection.close()
 
     @abstractmethod
     def connected(self) -> None:
@@ -57,13 +60,17 @@ class Media(Source):
                 if time.monotonic() >= deadline:
                     raise EdgeTTAError(f"gave up after {self.reading.reconnect_seconds:g} seconds: {error}") from None
             else:
-                self.reconnections += 1
-                self.event("reconnected", f"reconnected to {self.name}")
+                if not self.connection.has_ended:
+                    self.reconnections += 1
+                    self.event("reconnected", f"reconnected to {self.name}")
                 break
         return pause
 
     def __iter__(self) -> Iterator[Frame]:
         pause = _FIRST_PAUSE_SECONDS
+        if self.connection.is_brief:  # by now its index has been planned for
+            self.connection.close()
+            self._connect()
         while not self.stopping.is_set():
             reason = ""
             try:
@@ -83,3 +90,5 @@ class Media(Source):
                 return
             self.event("disconnected", f"lost {self.name} ({reason or 'the stream ended'}); reconnecting")
             pause = self._reconnect(pause, time.monotonic() + self.reading.reconnect_seconds)
+            if self.connection.has_ended:
+                return self.connection.close()

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from .base import QUEUED_FRAMES, Frame, Source
+from .base import Frame, Source
 
 _POLL_SECONDS = 0.1
 
@@ -23,7 +23,7 @@ class Reader:
     def __init__(self, source: Source, ready: threading.Event | None = None) -> None:
         self.source = source
         self._ready = ready  # set whenever there is something to take, for a caller that reads several
-        self._replaced = 0
+        self._replaced, self._depth = 0, source.queued_frames
         self.ended = False
         self._items: collections.deque[Frame | Callable[[], None]] = collections.deque()
         self._changed = threading.Condition()
@@ -44,7 +44,7 @@ class Reader:
                 self._replaced += len(self._items) - len(kept)
                 self._items = collections.deque(kept)
             else:
-                while not self.source.live and len(self._items) >= QUEUED_FRAMES and not self.source.stopping.is_set():
+                while not self.source.live and len(self._items) >= self._depth and not self.source.stopping.is_set():
                     self._changed.wait()
             self._items.append(item)
             self._changed.notify()
@@ -88,7 +88,7 @@ class Reader:
                 if not self._items and not self._changed.wait_for(lambda: self._items, deadline - time.monotonic()):
                     return None
                 item = self._items.popleft()
-                if len(self._items) <= QUEUED_FRAMES // 2:  # waking the decoder for each frame costs more than a few
+                if len(self._items) <= self._depth // 2:  # waking the decoder for each frame costs more than a few
                     self._changed.notify()
             if isinstance(item, Frame):
                 return item

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -14,8 +14,8 @@ from edge_tta_runtime.info import Array, Input
 from edge_tta_runtime.sizes import MIB
 
 from ...preprocess import frames
-from .base import QUEUED_FRAMES, Frame, Reading, Source
-from .files import suffix
+from .base import Frame, Reading, Source
+from .files import Listing, suffix
 from .media import Media
 
 _GAP_SECONDS = 0.1  # timestamps that jump by more than this mark a hole in the sound
@@ -29,7 +29,7 @@ def _mapped(path: str) -> Array:
 
 
 def _held_bytes(spec: Input) -> int:
-    return (QUEUED_FRAMES + 8) * spec.frame_bytes + 3 * MIB
+    return 12 * spec.frame_bytes + 3 * MIB
 
 
 class Rows(Source):
@@ -39,26 +39,31 @@ class Rows(Source):
         super().__init__(path, spec, reading)
         self.files = [path]
         array = _mapped(path)
-        self._single = array.shape == spec.shape
+        self._single = array.shape == spec.shape or (spec.kind == "image" and array.ndim == 3 and array.shape[2] == 3)
         self._count = 1 if self._single else len(array)
         self.total = len(range(0, self._count, reading.stride))
-        layout = array.shape if self._single else (min(1, len(array)), *array.shape[1:])
+        layout = array.shape if self._single or not array.size else array.shape[1:]
         self.decoder_bytes = _held_bytes(spec) + (
             2 * math.prod(layout) * array.itemsize if array.flags.c_contiguous else array.nbytes
         )
-        if spec.kind == "tensor" or array.dtype != np.uint8 or not array.size:
-            try:
-                frames.convert(np.broadcast_to(np.zeros((), array.dtype), layout), spec)
-            except InputError as error:
-                raise InputError(f"{path}, of shape {array.shape}: {error}") from error
+        try:
+            frames.check(np.broadcast_to(np.zeros((), array.dtype), layout), spec)
+        except InputError as error:
+            raise InputError(f"{path}, of shape {array.shape}: {error}") from error
+        if spec.kind == "image":
+            self.decoder_bytes += frames.working_bytes(array if self._single else array[0], [spec])
 
     def __iter__(self) -> Iterator[Frame]:
-        for number in range(0, self._count, self.reading.stride):
+        first = self.count
+        self.count += self._count
+        for number in range(-first % self.reading.stride, self._count, self.reading.stride):
             # Mapped afresh each time, or the whole file would become resident.
             row = np.array(_mapped(self.name)[... if self._single else number])
             if np.isfinite(row).all():
-                pixels, geometries, _ = frames.convert(row[None], self.spec)
-                yield Frame(number, None, pixels[0], geometry=geometries[0] if self.spec.kind == "image" else None)
+                pixels, geometries, _ = frames.convert(row, self.spec)
+                yield Frame(
+                    first + number, None, pixels[0], geometry=geometries[0] if self.spec.kind == "image" else None
+                )
             else:
                 self.skipped += 1
 
@@ -77,7 +82,7 @@ class Audio(Media):
         self.sample_rate, self._count = reading.sample_rate or 0, 0
         super().__init__(place, spec, reading)
         self.rate = self.sample_rate / self.length
-        self.decoder_bytes = _held_bytes(spec)
+        self.decoder_bytes = _held_bytes(spec) + self.connection.index_bytes
 
     def connected(self) -> None:
         self.sample_rate = self.sample_rate or self.connection.stream.codec_context.sample_rate
@@ -142,18 +147,19 @@ class Audio(Media):
 class Clips(Source):
     """One frame for each file: an array, or the start of a sound."""
 
-    def __init__(self, name: str, files: Sequence[str], spec: Input, reading: Reading) -> None:
+    def __init__(self, name: str, files: Listing, spec: Input, reading: Reading) -> None:
         super().__init__(name, spec, reading)
         self.files, self.total = files, len(range(0, len(files), reading.stride))
-        self.decoder_bytes = _held_bytes(spec) + sum(len(path) + 64 for path in files)
+        self.decoder_bytes = _held_bytes(spec)
+        self.left_out = files.left_out
 
     def __iter__(self) -> Iterator[Frame]:
-        for number in range(0, len(self.files), self.reading.stride):
-            path = self.files[number]
+        for number, path in itertools.islice(enumerate(self.files), 0, None, self.reading.stride):
             try:
                 frame = next(iter((Rows if suffix(path) == ".npy" else Audio)(path, self.spec, self.reading)), None)
             except InputError as error:
                 self.skipped += 1
+                self.left_out["unreadable"] += 1
                 if self.skipped == self.total:
                     raise
                 self.event("damaged", f"skipped frame {number}: {error}")

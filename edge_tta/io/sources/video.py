@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import itertools
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import av
 
 from edge_tta_runtime.errors import InputError
 from edge_tta_runtime.info import Input
 
-from ...memory import system
-from ...preprocess import resizing
-from .base import QUEUED_FRAMES, Frame, Reading, Source
+from ...preprocess import depth, resizing
+from ...preprocess.video import Picture
+from . import headers
+from .base import Frame, Reading
 from .decoder import Decoder
 from .media import Media
 
@@ -22,12 +23,13 @@ _WAIT_SECONDS, _BEHIND_SECONDS = 0.001, 1.0
 
 class Video(Media):
     medium = "video"
+    shared_bytes = headers.CODE_BYTES
     _decoder: Decoder
 
     def __init__(self, place: str, spec: Input, reading: Reading) -> None:
         if spec.shape[2] not in (1, 3):
             raise InputError(f"the input {spec.name!r} has {spec.shape[2]} channels, and video has 3. Use a .npy file")
-        self.count = 0  # frames so far, whether served, strided over or damaged
+        self._fills_its_depth = False
         self._time: float | None = None  # of the last whole frame
         super().__init__(place, spec, reading)
         stream, seconds = self.connection.stream, (self.connection.container.duration or 0) / 1e6
@@ -37,14 +39,24 @@ class Video(Media):
         if self.rate and self.rate >= 1000:
             self.rate = None  # that is the clock of a recording with no steady rate
         if not self.live:
-            self.total = len(range(0, stream.frames or round(seconds * (self.rate or 0)), reading.stride)) or None
+            frames = self.connection.index.frames if self.connection.is_brief else 0
+            frames = frames or stream.frames or round(seconds * (self.rate or 0))
+            self.total = len(range(0, frames, reading.stride)) or None
 
     def connected(self) -> None:
         self._is_avi = self.connection.container.format.name == "avi"
         if hasattr(self, "_decoder"):
             self._decoder.close()
-        queued = (QUEUED_FRAMES + 4) * (self.spec.frame_bytes + 2 * self.reading.preview_side**2)
-        self._decoder = Decoder(self.connection, lambda size: self.need(size + queued))
+        self.live = self.live or self.connection.live
+        self._decoder = Decoder(self.connection, self._need_for_decoder)
+
+    def _need_for_decoder(self, size: int, header: headers.Header) -> None:
+        by_rows = self.spec.value_range is not None or header.frame_bytes_per_pixel >= 4  # it may have alpha
+        self.need(size + self.queued_bytes + resizing.working_bytes(header.width, header.height, self.spec, by_rows))
+
+    def release(self) -> None:
+        self._decoder.close()
+        super().release()
 
     def _timestamp(self, picture: av.VideoFrame, arrived: float) -> float:
         # AVI stores the order of decoding only, and FFmpeg's guess at the order of showing is a frame late.
@@ -78,17 +90,22 @@ class Video(Media):
         self.count += 1
         if number % self.reading.stride:
             return None
-        shape = decoder.orientation, decoder.pixel_aspect
-        preview = None
+        showing, preview = decoder.showing(picture), None
+        try:
+            shown = Picture(picture)
+        except InputError as error:
+            raise InputError(f"cannot read {self.name}: {error}") from None
+        if not (shown.states_its_levels or self.spec.value_range or self._fills_its_depth):
+            depth.judged(sample := shown.sample(), self.name)
+            self._fills_its_depth = sample.min() < sample.max()
         if self.reading.preview_side:
-            whole = self.preview_spec(*resizing.turned((picture.width * shape[1], picture.height), shape[0]))
-            preview = resizing.fit_video_frame(picture, whole, *shape).pixels
-        fitted = resizing.fit_video_frame(picture, self.spec, *shape)
+            preview = shown.fit(self.preview_spec(*showing.shape), showing).pixels
+        fitted = shown.fit(self.spec, showing)
         return Frame(number, self._time, fitted.pixels, None, preview, arrived, fitted.geometry)
 
     def _keeping_up(self) -> Iterator[av.Packet]:
         """A live source's packets. A decoder that never has to wait is falling behind, so its backlog is skipped."""
-        packets, calm, drained = iter(self.connection), time.monotonic(), True
+        packets, calm, drained = self.connection.paced(), time.monotonic(), True
         skipping = False
         while True:
             asked, busy = time.monotonic(), time.thread_time()
@@ -119,43 +136,9 @@ class Video(Media):
                 del picture  # or the decoder would need one more buffer
                 if frame is not None:
                     yield frame
+            del packet
             if self.stopping.is_set():
                 return
         if self._time is None and not self.live:
             raise connection.undecodable()
         self._report_damage(None)
-
-
-class Playlist(Source):
-    """Video files, one after another. Frame numbers run on; timestamps are each file's own."""
-
-    def __init__(self, name: str, files: Sequence[str], spec: Input, reading: Reading) -> None:
-        super().__init__(name, spec, reading)
-        self.files = files
-        for path in files:
-            try:
-                first = Video(path, spec, reading)
-            except InputError:
-                if path == files[-1]:
-                    raise
-            else:
-                self.decoder_bytes, self.rate = first.decoder_bytes, first.rate
-                first.connection.close()
-                break
-
-    def __iter__(self) -> Iterator[Frame]:
-        start = 0
-        for path in self.files:
-            system.release()  # the last file's decoder
-            try:
-                video = Video(path, self.spec, self.reading)
-                self.need(video.decoder_bytes)
-                video.reserve, video.event, video.stopping = self.need, self.event, self.stopping
-                for frame in video:
-                    yield frame._replace(number=start + frame.number, file=path)
-            except InputError as error:
-                self.event("damaged", f"skipped a file: {error}")
-            else:
-                start += video.count
-                self.skipped += video.skipped
-                del video

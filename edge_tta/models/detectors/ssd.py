@@ -70,4 +70,4 @@ def find(module: Any, size: Any) -> Found | None:
     }
     height, width, _ = describe(None, **preprocessing)[0].shape
     options = {"head": "ssd", **_pyramid(module, height, width), "weights": list(module.box_coder.weights)}
-    return Found(RawHeads(module), {**preprocessing, "resize": "stretch"}, None, "detect", options)
+    return Found(RawHeads(module), {**preprocessing, "resize": "stretch", "antialias": False}, None, "detect", options)

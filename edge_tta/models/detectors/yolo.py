@@ -41,4 +41,5 @@ def found(module: Any, size: Sequence[int], channels: int, names: Any, options: 
     if isinstance(names, Mapping):
         names = [name for _, name in sorted(names.items(), key=lambda item: int(item[0]))]
     preprocessing = {"size": tuple(size), "mean": (0,) * channels, "std": (1,) * channels, "resize": "letterbox"}
+    preprocessing["antialias"] = False  # Ultralytics resizes with OpenCV
     return Found(module, preprocessing, names if isinstance(names, list | tuple) else None, "detect", options)

@@ -64,7 +64,7 @@ def test_a_folder_is_read_in_natural_order_past_its_stray_files(tmp_path):
     names = ["Frame 1.PNG", "frame 2.JPG", "frame 10.png", "街角.jpeg"]
     for seed, name in enumerate(names):
         Image.fromarray(picture(seed=seed)).save(tmp_path / name, quality=98)
-    for stray in ("Thumbs.db", ".DS_Store", "._frame 2.JPG", "notes.txt", "clip.mp4"):
+    for stray in ("Thumbs.db", ".DS_Store", "._frame 2.JPG", "notes.txt"):
         (tmp_path / stray).write_bytes(b"\0\1\2")
     (tmp_path / "folder.jpg").mkdir()
     events = []

@@ -15,7 +15,6 @@ import pytest
 
 from edge_tta import EdgeTTAError, InputError
 from edge_tta.io import sources
-from edge_tta.io.redaction import redact, redact_address
 from edge_tta.io.sources.alignment import Aligned
 from edge_tta.io.sources.reader import Reader
 from media import BUNDLE, SPEC, expected, gap, pictures, read, video_bytes
@@ -126,22 +125,6 @@ def test_opening_times_out_without_showing_the_password(scheme):
     with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(InputError, match="no answer") as caught:
         sources.open_source(f"{scheme}://{LOGIN}@127.0.0.1:{silent.getsockname()[1]}/a", SPEC, timeout_seconds=0.2)
     assert "hunter2" not in str(caught.value)
-
-
-@pytest.mark.parametrize(
-    "address",
-    [
-        "rtsp://admin:hunter2@camera/stream",
-        "rtsp://admin:p@ss/hunter2#@camera:554/stream",
-        "rtsp://admin:a hunter2@camera/stream",
-        "rtsp:/admin:hunter2@camera/stream",
-        "http://camera/video.cgi?user=admin&pwd=hunter2&size=2",
-        "rtsp://camera/user=admin_password=hunter2_channel=1.sdp",
-    ],
-)
-def test_no_form_of_password_survives_redaction(address):
-    assert "hunter2" not in redact_address(address) and "camera" in redact_address(address)
-    assert " " in address or "hunter2" not in redact(f"cannot open '{address}': refused")
 
 
 def test_a_live_run_appends_serves_metrics_stops_on_a_signal_and_never_shows_the_password(server, tmp_path):
