@@ -77,6 +77,7 @@ def _feed(info: ModelInfo, name: str | None, given: Given, sinks: Sequence[Sink]
             info,
             places,
             crop=given["crop"],
+            value_range=given["value_range"],
             patient=name is not None,
             stride=given["stride"],
             live=given["live"],

@@ -83,7 +83,7 @@ def command(**values: Any) -> None:
 
         def view(name: str) -> Input:
             own = named.get(name, given)
-            return viewed(spec, own["crop"], own.get("value_range"))
+            return viewed(spec, own["crop"], own["value_range"])
 
         more = {"outputs": outputs, "view": view, "max_cameras": given["max_cameras"], **setup.pipeline_options}
         setup.serve(Server(adapter, listener, setup.outputs.shared, **more))

@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import logging
 import os
+import re
 import signal
 import threading
 import time
@@ -21,7 +22,7 @@ from .. import methods, tasks
 from ..io.pipeline import Pipeline
 from ..memory.ceiling import Ceiling
 from ..models.names import is_bundle
-from ..preprocess import frames
+from ..preprocess import depth, frames
 from ..session.adapter import Adapter
 from . import options, site
 from .outputs import Outputs
@@ -39,6 +40,17 @@ _DESCRIPTIONS = ("weights", "size", "mean", "std", "labels", "task", "resize", "
 
 def _crop(context: click.Context, option: click.Parameter, text: str | None) -> Any:
     return None if text is None else frames.region(options.numbers(text, int))
+
+
+def _range(context: click.Context, option: click.Parameter, text: str | None) -> Any:
+    """A site file's list of two numbers comes with a comma."""
+    if text is None:
+        return None
+    try:
+        low, high = map(float, re.split("[:,]", text))
+    except ValueError:
+        raise click.BadParameter(f"cannot read {text!r}. Write it like 0:4095") from None
+    return depth.value_range((low, high))
 
 
 _OPTIONS = [
@@ -61,6 +73,13 @@ _OPTIONS = [
     click.option("--classes", multiple=True, metavar="A,B", help="Report only these classes, by name or number."),
     click.option("--top-k", type=click.IntRange(1), metavar="N", help="Report the best N classes or boxes."),
     click.option("--crop", callback=_crop, metavar="LEFT,TOP,RIGHT,BOTTOM", help="Look only at this part, in pixels."),
+    click.option(
+        "--range",
+        "value_range",
+        callback=_range,
+        metavar="LOW:HIGH",
+        help="The values to show as black and as white, in pictures deeper than 8 bits.",
+    ),
     click.option("--compare", is_flag=True, help="Give the frozen model's answer too."),
     click.option("--report", metavar="FILE", help="Write a report at the end: .html or .json."),
     click.option("--masks", metavar="FOLDER", help="Write masks there as PNG files, or dense maps as .npy files."),

@@ -7,7 +7,6 @@ import errno
 import logging
 import math
 import os
-import statistics
 import threading
 import time
 from collections import Counter
@@ -78,7 +77,7 @@ class Feed:
         self.reading = Reading(**reading)
         self.name = ", ".join(map(redact_address, self._places.values()))
         self.sources: dict[str, Source] = {}  # empty while it is not open
-        self.decoder_bytes = 0
+        self.decoder_bytes = self.shared_bytes = 0  # as in `Source`
         self.ended = False
         self._patient = patient and all(map(_may_come_later, self._places.values()))
         self._reader: Reader | Aligned | None = None
@@ -113,6 +112,10 @@ class Feed:
             reconnections=sum(source.reconnections for source in sources),
         )
 
+    def left_out(self) -> Counter[str]:
+        """Files that were passed over, by reason. Each count is copied, since a reading thread adds to it."""
+        return sum((Counter(dict(source.left_out)) for source in self.sources.values()), Counter())
+
     def _open(self) -> dict[str, Source]:
         sources = {}
         for index, (name, place) in enumerate(self._places.items()):
@@ -138,6 +141,7 @@ class Feed:
         self.sources, self.opened_at = sources, time.monotonic()
         self.name = ", ".join(source.name for source in sources.values())
         self.decoder_bytes = sum(source.decoder_bytes for source in sources.values())
+        self.shared_bytes = max(source.shared_bytes for source in sources.values())
 
     def is_opening(self) -> bool:
         if self._attempt is None or not self._attempt.done():
@@ -244,13 +248,20 @@ class Feed:
             self._reader.close()
 
 
+def total_bytes(feeds: Sequence[Feed]) -> int:
+    """What they take together, where the code that they share counts once."""
+    shared = [feed.shared_bytes for feed in feeds]
+    return sum(feed.decoder_bytes for feed in feeds) - sum(shared) + max(shared, default=0)
+
+
 def planned_bytes(feeds: Sequence[Feed]) -> int:
     """What decoding will take, once the feeds have opened. One that is late is taken to be like the others."""
     while sum(feed.is_opening() for feed in feeds):
         if time.monotonic() > min(feed.opened_at for feed in feeds) + GRACE_SECONDS:
             break
         time.sleep(0.02)
-    usual = statistics.median_low([feed.decoder_bytes for feed in feeds if feed.sources] or [_USUAL_DECODER_BYTES])
+    known = sorted((feed.decoder_bytes, feed.shared_bytes) for feed in feeds if feed.sources)
     for feed in feeds:
-        feed.decoder_bytes = feed.decoder_bytes if feed.sources else usual
-    return sum(feed.decoder_bytes for feed in feeds)
+        if not feed.sources:
+            feed.decoder_bytes, feed.shared_bytes = known[(len(known) - 1) // 2] if known else (_USUAL_DECODER_BYTES, 0)
+    return total_bytes(feeds)

@@ -6,6 +6,7 @@ import contextlib
 import logging
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -15,7 +16,7 @@ from edge_tta_runtime.sizes import format_size
 
 from ..preprocess import frames
 from ..session.adapter import Adapter
-from .feed import Feed, Place, memory_for, planned_bytes
+from .feed import Feed, Place, memory_for, planned_bytes, total_bytes
 from .names import checked_name
 from .progress import Progress
 from .redaction import redact
@@ -48,6 +49,7 @@ def _stream_keys(streams: Sequence[Stream]) -> dict[str, Any]:
         "source": ", ".join(dict.fromkeys(stream.source for stream in streams)),
         "live": any(stream.live for stream in streams),
         **{name: sum(own[name] for own in counts) for name in COUNTS},
+        "left_out": dict(sum((stream.feed.left_out() for stream in streams if stream.feed), Counter())),
     }
 
 
@@ -142,7 +144,7 @@ class Pipeline:
         return self.adapter.backstop(sources) if self._backstop else contextlib.nullcontext()
 
     def _reserve_decoder(self, feed: Feed, size: int) -> None:
-        self.adapter.reserve("decoder", size + sum(other.decoder_bytes for other in self._feeds if other is not feed))
+        self.adapter.reserve("decoder", total_bytes(self._feeds) - feed.decoder_bytes + size)
 
     def _prepare(self, reserved: Mapping[str, int]) -> None:
         for name, size in reserved.items():

@@ -8,6 +8,7 @@ import sys
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import detectors
 from media import video_bytes
@@ -73,6 +74,24 @@ def test_a_site_file_gives_options_and_cameras_and_the_command_line_overrides_it
     assert sorted(os.listdir(folder / "states")) == ["gate.state", "yard%2F1.state"]
 
 
+def test_each_camera_has_its_range_and_the_summary_counts_what_was_left_out(folder):
+    grey = np.random.default_rng(0).integers(256, size=(64, 96), dtype=np.uint8)
+    for name, pixels in {"plain": grey, "thermal": 7000 + 4 * grey.astype(np.uint16)}.items():
+        (folder / name).mkdir()
+        Image.fromarray(pixels).save(folder / name / "0.png")
+        (folder / name / "notes.txt").write_text("no picture")
+    site = '[cameras.plain]\nsource = "plain"\n[cameras.thermal]\nsource = "thermal"\nrange = [7000, 8020]'
+    (folder / "site.toml").write_text(site)
+    outputs = ["--threshold=0", "--top-k=3", "-o", folder / "all.jsonl", "--report", folder / "run.json"]
+    log = invoke(folder / "model.etta", "--site", folder / "site.toml", *outputs)
+    plain, thermal = lines(folder / "all.jsonl")
+    assert plain["detections"] == thermal["detections"] != []
+    assert re.search(r"Left out +not a picture or video: 2", log)
+    assert json.loads((folder / "run.json").read_text())["cameras"]["plain"]["left_out"] == {
+        "not a picture or video": 1
+    }
+
+
 @pytest.mark.parametrize(
     ("right", "wrong", "line", "cause"),
     [
@@ -94,6 +113,8 @@ def test_a_site_file_gives_options_and_cameras_and_the_command_line_overrides_it
         ('"yard/1"', "gate", 15, "twice"),
         ('"yard/1"', '""', 15, "name"),
         ("stride = 2", "seed = 2", 17, "all cameras"),
+        ("stride = 2", 'range = "5"', 17, "0:4095"),
+        ("stride = 2", 'range = "5:5"', 17, "empty"),
         ("192, 128]", "192]", 18, "four"),
     ],
 )
