@@ -18,6 +18,9 @@ Index conv_scratch_bytes(Shape in, Shape out, Window window, bool transposed, In
 // conv/dwconv.cpp
 Kernel depthwise(Threads pool, Tensor x, Tensor weights, Tensor out, Window window, bool transposed, Epilogue epilogue);
 
+// conv/repeats.cpp
+Kernel find_repeats(Tensor x, std::shared_ptr<Repeats> repeats);
+
 // conv/weights.cpp
 Kernel transpose_weights(Threads pool, Tensor weights, Tensor out);
 Kernel weight_gradient(Threads pool, Tensor x, Tensor gradient, Tensor out, Window window);
@@ -28,6 +31,10 @@ std::vector<Index> nms(Tensor boxes, Tensor classes, float iou, Index most);
 
 // ops/glance.cpp
 std::tuple<std::array<float, 4>, std::vector<float>> glance(Tensor frame, Tensor rows, Tensor layout);
+
+// ops/matmul.cpp
+Index matmul_scratch_bytes(Index rows, Index depth);
+Kernel matmul(Threads pool, Tensor out, Tensor a, Tensor b, Tensor c, float factor);
 
 // ops/norm.cpp
 Kernel norm(Threads pool, Tensor x, Tensor residual, Tensor out, Tensor mean, Tensor var, Norm layer);
@@ -62,7 +69,5 @@ Kernel softmax_backward(Threads pool, Tensor gradient, Tensor y, Tensor out);
 
 // ops/strided.cpp
 Kernel combine(Threads pool, Tensor out, Tensor a, Tensor b, Tensor c, float factor);
-Index matmul_scratch_bytes(Index rows, Index depth);
-Kernel matmul(Threads pool, Tensor out, Tensor a, Tensor b, Tensor c, float factor);
 
 }  // namespace edge_tta

@@ -74,10 +74,12 @@ MODULE(MODULE_NAME, m) {
   nb::class_<Activation>(m, "Activation").def(nb::init<std::string, float, float>(), "name"_a, "a"_a = 0, "b"_a = 0);
   nb::class_<Storage>(m, "Storage").def(nb::init<int, double>()).def_prop_ro("sparse", &Storage::sparse);
   nb::class_<Window>(m, "Window").def(nb::init<Window::Pair, Window::Pair, Window::Pair, Window::Pair>());
+  nb::class_<Repeats>(m, "Repeats").def(nb::init<>()).def(nb::init<Repeats::Sources, Repeats::Sources>());
   nb::class_<Epilogue>(m, "Epilogue")
-      .def(nb::init<Tensor, Tensor, Tensor, Tensor, Tensor, float, Tensor, Activation, bool>(), "bias"_a.none(),
-           "scale"_a.none(), "shift"_a.none(), "mean"_a.none(), "var"_a.none(), "eps"_a, "residual"_a.none(),
-           "activation"_a, "residual_last"_a = false);
+      .def(
+          nb::init<Tensor, Tensor, Tensor, Tensor, Tensor, float, Tensor, Activation, bool, std::shared_ptr<Repeats>>(),
+          "bias"_a.none(), "scale"_a.none(), "shift"_a.none(), "mean"_a.none(), "var"_a.none(), "eps"_a,
+          "residual"_a.none(), "activation"_a, "residual_last"_a = false, "repeats"_a = nb::none());
   nb::class_<Norm>(m, "Norm").def(
       nb::init<Tensor, Tensor, Tensor, Tensor, Index, float, Activation, Tensor, Tensor, Storage>(), "scale"_a,
       "shift"_a, "share"_a.none(), "moments"_a.none(), "groups"_a, "eps"_a, "activation"_a, "saved"_a.none(),
@@ -99,6 +101,7 @@ MODULE(MODULE_NAME, m) {
   m.def("row_maxima", row_maxima, "scores"_a, "gate"_a.none(), "bar"_a, "best"_a);
   m.def("nms", nms);
   m.def("resample", resample);
+  m.def("find_repeats", find_repeats);
   m.def("conv_scratch_bytes", conv_scratch_bytes);
 
 #define KERNEL(name) define(m, #name, name)

@@ -34,12 +34,15 @@ Kernel conv(Threads pool, std::vector<Tensor> parts, Tensor weights, Tensor weig
   require(quantised || !weight_scale, "float weights take no scale");
   epilogue.check(out);
   require(groups == 1 || x.size() == 1, "a grouped convolution takes its input in one part");
+  require(!epilogue.repeats || (in[0] == 1 && !transposed), "repeats are followed forwards, in one frame");
   const bool plain = x.size() == 1 && !x[0].values.bf16 && x[0].pitch == in[3];
   const auto algorithm = plan({in, out.shape, window, transposed, groups, quantised, Index(x.size()), plain});
-  return {[=, owners = parts] {
+  return {[=, owners = parts, repeats = epilogue.repeats ? epilogue.repeats : std::make_shared<Repeats>()] {
+    repeats->follow(window, out.shape[1]);
     const float* scale = weight_scale.floats();
     algorithm->run(*pool, {x, weights.floats(), transposed ? scale : nullptr,
-                           epilogue.fold(*pool, out, transposed ? nullptr : scale)});
+                           epilogue.fold(*pool, out, transposed ? nullptr : scale), *repeats});
+    repeats->copy(*pool, out.pixels(), out.shape[2]);
   }};
 }
 

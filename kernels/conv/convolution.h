@@ -24,6 +24,7 @@ class Convolution {
     const std::vector<Pixels>& x;
     const float *weights, *scale;
     FoldedEpilogue epilogue;
+    const Repeats& repeats;  // tells which rows of the output may be left out
   };
 
   virtual ~Convolution() = default;

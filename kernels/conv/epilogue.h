@@ -2,6 +2,7 @@
 #pragma once
 
 #include "conv/quantiser.h"
+#include "conv/repeats.h"
 #include "core/activation.h"
 #include "core/thread_pool.h"
 
@@ -34,7 +35,8 @@ struct Epilogue {
   float eps;
   Tensor residual;
   Activation activation;
-  bool residual_last;  // it is added after the activation, not before
+  bool residual_last;                // it is added after the activation, not before
+  std::shared_ptr<Repeats> repeats;  // if given, rows that repeat are copied. Depthwise convolutions compute them all
 
   void check(const Tensor& out) const;
 

@@ -7,21 +7,22 @@ namespace {
 constexpr Index kMostMr = 8;
 
 // As many rows as leave registers for the operands. `dot8` holds two words of each, and two partial sums.
-constexpr Index mr(bool quantised, Index vectors) {
-  return std::min(kMostMr, (kHasDot8 && quantised ? kRegisters / 2 : kRegisters * 3 / 4) / vectors);
+constexpr Index mr(Word word, Index vectors) {
+  return std::min(kMostMr, (kHasDot8 && word == Word::kBytes ? kRegisters / 2 : kRegisters * 3 / 4) / vectors);
 }
 
-template <bool kQuantised, int kRows, int kVectors>
+template <Word kWord, int kRows, int kVectors>
 void tile(const float* const* rows, Runs block, Panels right, const float* ahead, float* sums, bool resume,
           bool finish) {
-  using Sum = std::conditional_t<kQuantised, Ints, Vec>;
+  using Sum = std::conditional_t<kWord == Word::kFloat, Vec, Ints>;
   Sum sum[kRows][kVectors];
   const float* left[kRows];
   UNROLL
   for (int r = 0; r < kRows; ++r) {
     left[r] = rows[r];
     UNROLL
-    for (int v = 0; v < kVectors; ++v) sum[r][v] = resume ? load<Sum>(sums + r * kNr + v * kLanes) : Sum{};
+    for (int v = 0; v < kVectors; ++v)
+      sum[r][v] = resume && kWord != Word::kShorts ? load<Sum>(sums + r * kNr + v * kLanes) : Sum{};
   }
   const auto load_word = LAMBDA(const float* word, Sum* w) {
     UNROLL
@@ -31,7 +32,7 @@ void tile(const float* const* rows, Runs block, Panels right, const float* ahead
   for (const Run& run : block) {
     const float* word = right.data + run.right * kPanel;
     Index k = run.left;
-    if constexpr (kQuantised && kHasDot8) {
+    if constexpr (kWord == Word::kBytes && kHasDot8) {
       for (const Index end = k + run.paired; k < end; k += 2, word += 2 * kPanel, ahead += 2 * kPanel) {
         __builtin_prefetch(ahead, 0, 2), __builtin_prefetch(ahead + kPanel, 0, 2);
         Sum w[kVectors], next[kVectors];
@@ -50,10 +51,11 @@ void tile(const float* const* rows, Runs block, Panels right, const float* ahead
       load_word(word, w);
       UNROLL
       for (int r = 0; r < kRows; ++r) {
-        if constexpr (kQuantised) {
+        if constexpr (kWord != Word::kFloat) {
           const Ints a = broadcast_word(left[r] + k);
           UNROLL
-          for (int v = 0; v < kVectors; ++v) sum[r][v] = dot4(sum[r][v], a, w[v]);
+          for (int v = 0; v < kVectors; ++v)
+            sum[r][v] = kWord == Word::kBytes ? dot4(sum[r][v], a, w[v]) : dot2(sum[r][v], a, w[v]);
         } else {
           const float a = left[r][k];
           UNROLL
@@ -62,21 +64,25 @@ void tile(const float* const* rows, Runs block, Panels right, const float* ahead
       }
     }
   }
-  const auto put = LAMBDA(auto type) {
+  const auto put = LAMBDA(auto type, bool adds) {
     UNROLL
     for (int r = 0; r < kRows; ++r) {
       UNROLL
-      for (int v = 0; v < kVectors; ++v) store(sums + r * kNr + v * kLanes, convert<decltype(type)>(sum[r][v]));
+      for (int v = 0; v < kVectors; ++v) {
+        float* to = sums + r * kNr + v * kLanes;
+        const auto total = convert<decltype(type)>(sum[r][v]);
+        store(to, adds ? total + load<decltype(type)>(to) : total);
+      }
     }
   };
-  kQuantised && !finish ? put(Sum{}) : put(Vec{});
+  if (kWord == Word::kShorts && resume) return put(Vec{}, true);
+  kWord == Word::kBytes && !finish ? put(Sum{}, false) : put(Vec{}, false);
 }
 
 // By vectors, then by rows.
-template <bool kQuantised, size_t... I>
+template <Word kWord, size_t... I>
 constexpr auto tile_table(std::index_sequence<I...>) {
-  return std::array{
-      &tile<kQuantised, std::min<Index>(I % kMostMr + 1, mr(kQuantised, I / kMostMr + 1)), I / kMostMr + 1>...};
+  return std::array{&tile<kWord, std::min<Index>(I % kMostMr + 1, mr(kWord, I / kMostMr + 1)), I / kMostMr + 1>...};
 }
 
 INLINE const float* next_lines(Prefetcher& p, Index lines, const float* otherwise) {
@@ -90,12 +96,13 @@ INLINE const float* next_lines(Prefetcher& p, Index lines, const float* otherwis
 
 }  // namespace
 
-void gemm(bool quantised, const float* const* rows, Index count, Runs block, Panels right, Index columns, float* sums,
+void gemm(Word word, const float* const* rows, Index count, Runs block, Panels right, Index columns, float* sums,
           bool resume, bool finish, Prefetcher& prefetcher) {
   constexpr auto order = std::make_index_sequence<kMostMr * kNrVectors>{};
-  static constexpr std::array tables{tile_table<false>(order), tile_table<true>(order)};
-  const Index vectors = ceil_div(columns, kLanes), most = mr(quantised, vectors);
-  const auto* tiles = &tables[quantised][(vectors - 1) * kMostMr];
+  static constexpr std::array tables{tile_table<Word::kFloat>(order), tile_table<Word::kShorts>(order),
+                                     tile_table<Word::kBytes>(order)};
+  const Index vectors = ceil_div(columns, kLanes), most = mr(word, vectors);
+  const auto* tiles = &tables[int(word)][(vectors - 1) * kMostMr];
   Index words = 0;
   for (const Run& run : block) words += run.words;
   for (Index row = 0, height; row < count; row += height) {

@@ -1,9 +1,11 @@
 // The matrix product under convolutions and attention.
 //
-// Both operands are made of 4-byte words: one float, or four 8-bit values. The right operand lies in panels of 16
-// columns, word after word, so one layout serves every instruction set and weights are used where they are mapped.
+// Both operands are made of 4-byte words: one float, two 16-bit values or four 8-bit ones. The right operand lies in
+// panels of 16 columns, word after word, so one layout serves every instruction set and weights are used where they are
+// mapped.
 #pragma once
 
+#include "core/dot.h"
 #include "core/tensor.h"
 
 namespace edge_tta {
@@ -14,6 +16,9 @@ constexpr Index kNr = kNrVectors * kLanes;               // columns of a strip, 
 constexpr Index kBlockWords = kLanes == 16 ? 128 : 256;  // so that a block of the right operand stays in the L1 cache
 // Sums are handed on this many rows at a time, while they are in the L1 cache. The last group takes a short remainder.
 constexpr Index kGroupRows = 24, kMostGroupRows = 36;
+
+// What a word holds.
+enum class Word { kFloat, kShorts, kBytes };
 
 // A run of the sum: where it starts in each left row, at which word of a panel, and its length.
 struct Run {
@@ -55,8 +60,9 @@ std::vector<Block> blocks_of(const std::vector<Run>& runs);
 // Marks the words of a block in which these 8-bit weights cannot overflow `dot8`. `to` has room for a run a word.
 Runs pair_words(Runs block, Panels right, Run* to);
 
-// sums = rows @ right, for up to kNr columns. With `resume` it adds to the sums. With `finish` they end as floats.
-void gemm(bool quantised, const float* const* rows, Index count, Runs block, Panels right, Index columns, float* sums,
+// sums = rows @ right, for up to kNr columns. With `resume` it adds to the sums. Sums of bytes stay integers until
+// `finish`. Sums of shorts become floats after each block, which must not overflow.
+void gemm(Word word, const float* const* rows, Index count, Runs block, Panels right, Index columns, float* sums,
           bool resume, bool finish, Prefetcher& prefetcher);
 
 // The scratch that `multiply` needs for its sums.
@@ -66,8 +72,8 @@ inline Index sum_floats(Index count, size_t blocks) {
 
 // Multiplies `count` rows by up to kNr columns, and calls `sink(first_row, rows, sums)` for each group, in order.
 template <class F>
-INLINE void multiply(bool quantised, const float* const* rows, Index count, const std::vector<Block>& blocks,
-                     Panels right, Index columns, float* sums, Prefetcher& prefetcher, F sink) {
+INLINE void multiply(Word word, const float* const* rows, Index count, const std::vector<Block>& blocks, Panels right,
+                     Index columns, float* sums, Prefetcher& prefetcher, F sink) {
   const Index panels = ceil_div(columns, kPanel);
   alignas(Run) char room[kHasDot8 ? 2 * kBlockWords * sizeof(Run) : 1];
   for (size_t b = 0; b < blocks.size(); ++b) {
@@ -76,11 +82,12 @@ INLINE void multiply(bool quantised, const float* const* rows, Index count, cons
     prefetcher.weights = {right.data + (last ? panels * right.stride : blocks[b + 1][0].right * kPanel), right.stride};
     prefetcher.panels = panels;
     Runs block{blocks[b].data(), blocks[b].data() + blocks[b].size()};
-    if (kHasDot8 && quantised && count >= kGroupRows) block = pair_words(block, right, reinterpret_cast<Run*>(room));
+    if (kHasDot8 && word == Word::kBytes && count >= kGroupRows)
+      block = pair_words(block, right, reinterpret_cast<Run*>(room));
     for (Index row = 0, height; row < count; row += height) {
       height = count - row <= kMostGroupRows ? count - row : kGroupRows;
       float* out = blocks.size() == 1 ? sums : sums + row * kNr;
-      gemm(quantised, rows + row, height, block, right, columns, out, b > 0, last, prefetcher);
+      gemm(word, rows + row, height, block, right, columns, out, b > 0, last, prefetcher);
       if (last) sink(row, height, out);
     }
   }

@@ -202,11 +202,18 @@ class Igemm : public Convolution {
     }
   }
 
+  Task needed(Index index, const Operands& o) const {
+    const Task& task = tasks_[index];
+    const Rows rows = o.repeats.needed({task.row, task.row + task.rows});
+    return {task.layout, task.frame, task.frames, rows.first, rows.end - rows.first};
+  }
+
   // What the task after this one reads and writes, since the same thread most likely takes it next.
   Prefetcher data_after(Index index, const Operands& o) const {
     Prefetcher prefetcher;
     if (index + 1 == Index(tasks_.size()) || layouts_[tasks_[index + 1].layout].empty) return prefetcher;
-    const Task& next = tasks_[index + 1];
+    const Task next = needed(index + 1, o);
+    if (next.rows <= 0) return prefetcher;
     const Axis& y = layouts_[next.layout].pass.y;
     const auto add = [&](const Pixels& part, auto end_of) {
       prefetcher.add(part.at(next.frame, end_of(next.row)).data,
@@ -261,7 +268,8 @@ class Igemm : public Convolution {
   };
 
   void compute(Index index, Index first_panel, Index end_panel, const Operands& o, float* scratch) const {
-    const Task& task = tasks_[index];
+    const Task task = needed(index, o);
+    if (task.rows <= 0) return;
     const Layout& l = layouts_[task.layout];
     BumpAllocator allocator{scratch};
     const Buffers b = allocate(task, allocator);
@@ -289,8 +297,8 @@ class Igemm : public Convolution {
         if (ones && row == 0) std::memcpy(b.column_sums, sums, 4 * kNr), sums += kNr, --height;
         sink.take(sums, height);
       };
-      multiply(quantised_, b.rows + !ones, count + ones, l.blocks, {o.weights + panel * panel_stride, panel_stride},
-               columns, b.sums, prefetcher, take);
+      multiply(quantised_ ? Word::kBytes : Word::kFloat, b.rows + !ones, count + ones, l.blocks,
+               {o.weights + panel * panel_stride, panel_stride}, columns, b.sums, prefetcher, take);
     }
   }
 

@@ -48,12 +48,17 @@ INLINE void measure(const Quantiser& q, Extent& extent, Index from, Index pixels
   extent = {larger(high, (SignedPairs)round_out((Words)wide_high)), larger(low, (Pairs)round_out(wide_low))};
 }
 
-INLINE Range range_of(const Extent& extent) {
+// How far the values reach above zero, and how far below.
+INLINE std::pair<float, float> reach_of(const Extent& extent) {
   // Both magnitudes go through one reduction: the largest value's in the upper halves, the other's in the lower.
   const Words high = (Words)extent.high, low = (Words)larger((SignedPairs)(extent.low ^ 0x8000), SignedPairs{});
   const Pairs both = larger((Pairs)((high & 0xffff0000) | low >> 16), (Pairs)(high << 16 | (low & 0xffff)));
   const Words bits = (Words)fold_lanes(both, [](Pairs a, Pairs b) { return larger(a, b); });
-  const float above = ((Vec)(bits & 0xffff0000))[0], below = ((Vec)(bits << 16))[0];
+  return {((Vec)(bits & 0xffff0000))[0], ((Vec)(bits << 16))[0]};
+}
+
+INLINE Range range_of(const Extent& extent) {
+  const auto [above, below] = reach_of(extent);
   if (!std::isfinite(above + below)) return {NAN, 0};
   const float step = std::max((above + below) * (1.f / kTopLevel), 1e-30f);
   return {step, float(int(below / step + 0.5f) - kLevelSign)};
@@ -113,6 +118,11 @@ void quantise_each(const Quantiser q, Range* ranges, Index to, Index from, Index
 
 void Quantiser::measure(Extent& extent, Index from, Index pixels) const {
   scale ? edge_tta::measure<true>(*this, extent, from, pixels) : edge_tta::measure<false>(*this, extent, from, pixels);
+}
+
+float Quantiser::largest_of(const Extent& extent) {
+  const auto [above, below] = reach_of(extent);
+  return std::isfinite(above + below) ? std::max({above, below, 1e-25f}) : NAN;
 }
 
 Range Quantiser::range_of(const Extent& extent) { return edge_tta::range_of(extent); }

@@ -1,6 +1,7 @@
 // Quantises a convolution's input to the range that it really has.
 #pragma once
 
+#include "core/dot.h"
 #include "core/tensor.h"
 
 namespace edge_tta {
@@ -26,6 +27,7 @@ struct Quantiser {
   uint8_t* levels;
 
   void measure(Extent& extent, Index from, Index pixels) const;
+  static float largest_of(const Extent& extent);  // magnitude; NaN if any value is not finite
   static Range range_of(const Extent& extent);
   void quantise(Range range, Index to, Index from, Index pixels) const;
 

@@ -105,7 +105,7 @@ Kernel weight_gradient(Threads pool, Tensor x, Tensor gradient, Tensor out, Wind
         const std::vector<Block> blocks{{{0, 0, depth}}};
         for (Index c = 0; c < width; c += kNr) {
           const Index columns = std::min(kNr, width - c);
-          multiply(false, rows, height, blocks, {panels.data + c * depth, panels.stride}, columns,
+          multiply(Word::kFloat, rows, height, blocks, {panels.data + c * depth, panels.stride}, columns,
                    total + kRows * kColumns, prefetcher, [&](Index top, Index count, const float* sums) {
                      for (Index r = 0; r < count; ++r) {
                        float* to = total + (top + r) * kColumns + c;

@@ -156,6 +156,13 @@ struct Tensor {
   }
 };
 
+// The element offset of the `index`-th position among a tensor's first `axes` axes.
+inline Index offset_of(const Tensor& t, Index axes, Index index) {
+  Index offset = 0;
+  for (Index axis = axes; axis-- > 0; index /= t.shape[axis]) offset += index % t.shape[axis] * t.strides[axis];
+  return offset;
+}
+
 // Copies a strided matrix into rows of floats. Each row is padded with zeros to whole vectors.
 inline void gather(float* to, Index to_stride, Reals from, Index rows, Index columns, Index row_stride,
                    Index column_stride) {

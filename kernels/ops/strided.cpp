@@ -1,16 +1,8 @@
 // Kernels on strided views. Views carry all reshaping, slicing, joining, broadcasting and summing.
-#include "conv/gemm.h"
 #include "core/thread_pool.h"
 #include "kernels.h"
 
 namespace edge_tta {
-
-// The element offset of the `index`-th position among a tensor's first `axes` axes.
-static Index offset_of(const Tensor& t, Index axes, Index index) {
-  Index offset = 0;
-  for (Index axis = axes; axis-- > 0; index /= t.shape[axis]) offset += index % t.shape[axis] * t.strides[axis];
-  return offset;
-}
 
 template <class T>
 INLINE void copy_strided(T* __restrict to, Index to_step, const T* __restrict from, Index from_step, Index count) {
@@ -117,85 +109,6 @@ Kernel combine(Threads pool, Tensor out, Tensor a, Tensor b, Tensor c, float fac
               to.at.set(r * to.down + i, z.at ? product(i, n) + z.get(r, i, n) : product(i, n), n);
             });
           }
-        }
-      }
-    });
-  }};
-}
-
-struct MatmulPlan {
-  Index depth, bands, band_rows, pitch;
-
-  MatmulPlan(Index rows, Index depth)
-      : depth(depth), bands(ceil_div(rows, 216)), band_rows(ceil_div(rows, bands)), pitch(round_up(depth, 16)) {}
-
-  auto allocate(BumpAllocator& allocator) const {
-    return std::tuple{allocator.take(band_rows * pitch), allocator.take(depth * kNr), allocator.take(band_rows * kNr),
-                      allocator.take<const float*>(band_rows)};
-  }
-  Index scratch_floats() const {
-    BumpAllocator counter;
-    allocate(counter);
-    return counter.used;
-  }
-};
-
-// What `matmul` takes of each thread's scratch, where `a` has these last two axes.
-Index matmul_scratch_bytes(Index rows, Index depth) {
-  require(rows > 0 && depth > 0, "a shape is empty");
-  return 4 * MatmulPlan(rows, depth).scratch_floats();
-}
-
-// out = factor * a @ b + c over the last two axes, for each position of the others.
-Kernel matmul(Threads pool, Tensor out, Tensor a, Tensor b, Tensor c, float factor) {
-  out.check("out", kReal, kWrite | kStrided);
-  require(out.shape.size() >= 2, "out needs two axes or more");
-  const Index outer_axes = out.shape.size() - 2, rows = out.shape[outer_axes], columns = out.shape.back();
-  Shape shape = out.shape;
-  shape.back() = -1;
-  a.check("a", kReal, kStrided, shape);
-  const Index depth = a.shape.back(), planes = out.size() / (rows * columns);
-  shape[outer_axes] = depth, shape.back() = columns;
-  b.check("b", kReal, kStrided, shape);
-  c.check("c", kReal, kOptional | kStrided, out.shape);
-  require(!c || c.strides == out.strides, "c must be laid out like out");
-  bool overlaps = false;
-  for (Index axis = 0; axis < outer_axes; ++axis) overlaps |= out.strides[axis] == 0 && out.shape[axis] > 1;
-  const MatmulPlan plan(rows, depth);
-  const Index bands = plan.bands, band_rows = plan.band_rows, pitch = plan.pitch;
-  const Index serial = overlaps ? planes : 1;
-  return {[=, blocks = blocks_of({{0, 0, depth}})] {
-    pool->run(planes / serial * bands, plan.scratch_floats(), [&](Index task, float* scratch) {
-      BumpAllocator allocator{scratch};
-      const auto [left, right, sums, pointers] = plan.allocate(allocator);
-      const Index first = task % bands * band_rows, height = std::min(band_rows, rows - first);
-      const Index down = out.strides[outer_axes], across = out.strides.back();
-      Prefetcher prefetcher;
-      for (Index r = 0; r < height; ++r) pointers[r] = left + r * pitch;
-      for (Index p = task / bands * serial; p < (task / bands + 1) * serial; ++p) {
-        gather(left, pitch, a.reals() + (offset_of(a, outer_axes, p) + first * a.strides[outer_axes]), height, depth,
-               a.strides[outer_axes], a.strides.back());
-        for (Index column = 0; column < columns; column += kNr) {
-          const Index width = std::min(kNr, columns - column);
-          const Index place = offset_of(out, outer_axes, p) + first * down + column * across;
-          const Reals to = out.reals() + place, more = c.reals() + place;
-          const Panels panels =
-              pack_panels(right, b.reals() + (offset_of(b, outer_axes, p) + column * b.strides.back()), depth, width,
-                          b.strides[outer_axes], b.strides.back());
-          multiply(false, pointers, height, blocks, panels, width, sums, prefetcher,
-                   [=](Index top, Index count, float* tile) {
-                     if (across == 1 && !more)
-                       return scale_rows(to + top * down, down, {tile}, kNr, {}, count, width, factor);
-                     for (Index r = top; r < top + count; ++r, tile += kNr) {
-                       for (Index i = 0; across != 1 && i < width; ++i) {
-                         to.put(r * down + i * across, factor * tile[i] + (more ? more.at(r * down + i * across) : 0));
-                       }
-                       for_vectors(across == 1 ? width : 0, LAMBDA(Index i, Index n) {
-                         const Vec v = factor * load(tile + i);
-                         to.set(r * down + i, more ? v + more.get(r * down + i, n) : v, n);
-                       });
-                     }
-                   });
         }
       }
     });

@@ -61,6 +61,10 @@ SIZES = st.tuples(st.integers(5, 30), st.integers(5, 30))
 SEEDS, ONE = st.integers(0, 999), st.just(1)
 WIDE = st.sampled_from([(1, 32, 32), (1, 37, 70), (1, 150, 33)])
 WINOGRAD = st.builds(Case, SEEDS, SIZES, WIDE, st.just(3), ONE, ONE, st.sampled_from([0, 1, 1, 3]))
+WIDER = st.sampled_from([(1, 64, 64), (1, 67, 70), (1, 150, 65)])
+INTEGER_WINOGRAD = st.builds(
+    Case, SEEDS, st.tuples(*[st.integers(19, 23)] * 2), WIDER, st.just(3), ONE, ONE, st.sampled_from([0, 1, 3])
+)
 DEPTHWISE = st.builds(
     Case,
     SEEDS,
@@ -83,7 +87,7 @@ def test_float_convolution_matches_and_both_gradients_are_its_adjoints(case):
 
 
 @seeded
-@given(cases(), st.sampled_from([1e-6, 1.0, 1e4]))
+@given(cases() | INTEGER_WINOGRAD, st.sampled_from([1e-6, 1.0, 1e4]))
 def test_int8_follows_float_in_both_directions_at_any_scale(case, gain):
     levels, scale = layouts.quantise(case.w)
     assert distance(case.run(gain * case.x, levels, scale, case.y.shape, False) / gain, case.y) < 0.04
@@ -119,6 +123,14 @@ def test_int8_does_not_saturate_on_the_largest_products(sign):
     np.testing.assert_allclose(out, sign * 512 * 9, rtol=1e-5)
 
 
+@pytest.mark.parametrize("signs", [(1, 1, 1, 1), (1, -1, 1, -1), (1, 1, -1, -1), (1, -1, -1, 1)])
+def test_winograd_in_integers_does_not_overflow_on_the_patterns_that_its_transforms_magnify(signs):
+    case, wave = Case(0, (19, 19), (1, 256, 64), 3, 1, 1, 0), np.resize(np.float32(signs), 22)
+    case.x[:], case.w[:] = np.outer(wave, wave)[..., None], np.outer(wave[:3], wave[:3])
+    out = case.run(case.x, *layouts.quantise(case.w), case.y.shape, False)
+    np.testing.assert_allclose(out, case.direct(case.x, case.w), atol=0.02 * 256 * 9)
+
+
 @pytest.mark.parametrize("spread", [30, 60, 127])
 def test_int8_sums_are_exact_whichever_weights_could_overflow_sixteen_bits(spread):
     rng = np.random.default_rng(spread)
@@ -146,8 +158,9 @@ def test_slices_of_wider_arrays_give_what_their_copies_give(inputs, kernel, prec
     np.testing.assert_allclose(out, wanted, atol=1e-4)
 
 
-def test_int8_does_not_hide_a_value_that_is_not_finite():
-    case = Case(0, (3, 3), (1, 8, 8), 1, 1, 1, 0)
+@pytest.mark.parametrize(("size", "channels", "kernel"), [(3, 8, 1), (19, 64, 3)], ids=["direct", "winograd"])
+def test_int8_does_not_hide_a_value_that_is_not_finite(size, channels, kernel):
+    case = Case(0, (size, size), (1, channels, channels), kernel, 1, 1, 0)
     case.x[1, 2, 2, 5] = np.nan
     out = case.run(case.x, *layouts.quantise(case.w), case.y.shape, False)
     assert np.isfinite(out[0]).all() and np.isnan(out[1, 2, 2]).all()

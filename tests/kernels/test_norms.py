@@ -147,6 +147,19 @@ def test_matmul_takes_operands_in_either_order(flip):
     np.testing.assert_allclose(out, expected, atol=2e-4)
 
 
+@pytest.mark.parametrize("depth", [33, 64, 197, 410])
+def test_matmul_of_sixteen_bit_operands_keeps_faint_rows_and_columns_and_shows_what_is_not_finite(depth):
+    a, b = normal(2, 45, depth) * np.logspace(-6, 6, 45)[:, None], normal(2, depth, 75) * np.logspace(-6, 6, 75)
+    a[0, 7], b[0, :, 9], a[1, 3, 5] = 1, 1, np.inf  # the largest sum that there can be, and a fault
+    a, b = (np.float32(each).view(np.uint32) >> 16 for each in (a, b))
+    out = np.empty((2, 45, 75), np.float32)
+    kernels.matmul(POOL, out, np.uint16(a), np.uint16(b), None, 0.5)()
+    a, b = ((each << 16).view(np.float32).astype(float) for each in (a, b))
+    sizes = np.linalg.norm(a[0], axis=1)[:, None] * np.linalg.norm(b[0], axis=0)
+    np.testing.assert_allclose(out[0] / sizes, 0.5 * a[0] @ b[0] / sizes, atol=2e-4)
+    assert np.array_equal(np.flatnonzero(~np.isfinite(out[1]).any(axis=1)), [3])
+
+
 def test_a_kernel_lets_other_python_threads_run():
     a, out = normal(1, 600, 600), np.zeros((1, 600, 600), np.float32)
     halfway = False

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -18,14 +19,23 @@ from ..packing import rows_of
 from . import segments
 from .functions import bind_math
 from .ir import Op
+from .repeats import link_repeats
 from .schedule import Layout, Schedule
 from .slices import Slice, input_roles, sides
 from .sums import bind_sum
 from .workspace import Workspace
 
 Step = Callable[[], None]
+_Places = tuple[tuple[str, int], ...]  # the address of each external buffer
+_PLACES_KEPT = 3
 DROP_AFTER_BYTES = 2 << 20  # of weights read since their pages were last returned
 _SHARED_SCRATCH_BYTES = 1 << 18  # per-channel tables and partial sums, and a weight gradient's blocks
+
+
+def _borrowed(array: Array) -> Array:
+    """The same memory, without keeping it alive."""
+    interface = types.SimpleNamespace(__array_interface__=array.__array_interface__)
+    return np.asarray(interface)
 
 
 def _window(op: Op) -> Any:
@@ -71,6 +81,9 @@ class Program:
     def __init__(self, schedule: Schedule, layout: Layout, space: Workspace, frames: int) -> None:
         self.schedule, self._layout, self._space, self.frames, self._pool = schedule, layout, space, frames, space.pool
         self._external: Mapping[str, Array] = {}
+        self._places: _Places = ()
+        self._bound: dict[_Places, dict[int, list[Step]]] = {}
+        self._repeats = link_repeats(schedule.forward, schedule.buffers, space.array) if frames == 1 else {}
         # Binding once, to stand-ins whose pages are never touched, finds a malformed op now rather than in a pass.
         stand_ins = {name: np.empty((frames, schedule.buffers[name].size), np.float32) for name in schedule.external}
         with self.attached(stand_ins):
@@ -85,12 +98,13 @@ class Program:
 
     @contextlib.contextmanager
     def attached(self, external: Mapping[str, Array]) -> Iterator[None]:
-        """Lends it contiguous float32 arrays as the schedule's external buffers."""
-        self._external = external
+        """Lends it contiguous float32 arrays as the schedule's external buffers. Steps on them run only within."""
+        self._external = {name: _borrowed(array) for name, array in external.items() if name in self.schedule.external}
+        self._places = tuple((name, array.ctypes.data) for name, array in self._external.items())
         try:
             yield
         finally:
-            self._external = {}
+            self._external, self._places = {}, ()
 
     def _steps(self, ops: Sequence[Op]) -> Iterator[Step]:
         release, read_bytes = self._space.release, 0
@@ -102,13 +116,20 @@ class Program:
             read_bytes += size
             steps = self.bind(op)
             if self.schedule.external.intersection((*op.reads(), *op.outputs.values())):
-                steps = [functools.partial(Program._run_anew, weakref.proxy(self), op)]  # no cycle may hold the arena
+                steps = [
+                    functools.partial(Program._run_attached, weakref.proxy(self), op)
+                ]  # no cycle may hold the arena
             yield from steps
         if release:
             yield release
 
-    def _run_anew(self, op: Op) -> None:
-        for step in self.bind(op):
+    def _run_attached(self, op: Op) -> None:
+        """Runs an op on the caller's arrays. Those mostly lie where an earlier pass's did, so its binding is kept."""
+        bound = self._bound.pop(self._places, {})
+        self._bound = {**dict(list(self._bound.items())[1 - _PLACES_KEPT :]), self._places: bound}
+        if id(op) not in bound:
+            bound[id(op)] = self.bind(op)
+        for step in bound[id(op)]:
             step()
 
     def bind(self, op: Op) -> list[Step]:
@@ -161,7 +182,7 @@ class Program:
         source, target = sides(op)
         x = [self._pixels(op, role, source) for role in input_roles(op)]
         after = self._pixels(op, "residual", target), _activation(op), op.attrs.get("residual_last", False)
-        epilogue = kernels.Epilogue(*vectors, op.attrs.get("eps", 0), *after)
+        epilogue = kernels.Epilogue(*vectors, op.attrs.get("eps", 0), *after, self._repeats.get(id(op)))
         rest = self._pixels(op, "out", target), _window(op), _is_transposed(op), epilogue
         if weights.ndim == 2:
             return kernels.depthwise(self._pool, *x, weights, *rest)
@@ -261,6 +282,8 @@ class Program:
 
     def _bind_pixels(self, op: Op) -> Iterable[Step]:
         x, out = self._tensors(op, "x out", op.attrs["shape"])
+        if id(op) in self._repeats:
+            yield kernels.find_repeats(x, self._repeats[id(op)])
         yield kernels.pixels(self._pool, x, *self._arrays(op, "factor term"), out)
 
     def _bind_sum(self, op: Op) -> Iterable[Step]:

@@ -49,17 +49,17 @@ def time_ops(
             shapes = {buffer: (program.frames, schedule.buffers[buffer].size) for buffer in schedule.external}
             with program.attached({buffer: np.full(shape, _SEED, np.float32) for buffer, shape in shapes.items()}):
                 bound, seconds = [program.bind(op) for _, op in ops], np.zeros((runs, len(ops)))
-            for run in range(runs):
-                for key, buffer in program.inputs.items():
-                    buffer[:] = frame[key].reshape(1, -1)
-                for index, steps in enumerate(bound):
-                    if index == len(schedule.forward):
-                        for seed in program.seeds.values():
-                            seed[:] = _SEED
-                    start = clock()
-                    for step in steps:
-                        step()
-                    seconds[run, index] = (clock() - start) / program.frames
+                for run in range(runs):
+                    for key, buffer in program.inputs.items():
+                        buffer[:] = frame[key].reshape(1, -1)
+                    for index, steps in enumerate(bound):
+                        if index == len(schedule.forward):
+                            for seed in program.seeds.values():
+                                seed[:] = _SEED
+                        start = clock()
+                        for step in steps:
+                            step()
+                        seconds[run, index] = (clock() - start) / program.frames
             for (phase, op), median in zip(ops, np.median(seconds, axis=0).tolist(), strict=True):
                 found.append(OpTime(phase, op.kind, op.label, op.shape_text, median))
         return found
