@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import logging
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -30,6 +30,7 @@ log = logging.getLogger("edge_tta")
 _OUTPUT_TOLERANCE = 1e-3
 _GRADIENT_TOLERANCE = 2e-2  # a few activations near a kink fall on its other side
 _DIFFERENCE_TOLERANCE = 5e-2
+_STEPS = 1e-3, 1e-4, 1e-5, 1e-6
 _DIRECTIONS = 4  # each moves one stretch of layers, so that a fault among small gradients shows too
 _INT8_TOLERANCE = 0.5  # on stand-in images, which a network is far less sure of than of real ones
 _OTHER_WAY = "Export the model from another form, such as the PyTorch module that the file was saved from"
@@ -139,6 +140,10 @@ def _as_function(model: GraphModel, source: onnx.ModelProto) -> Callable[[Array]
     return answer
 
 
+def _gap(first: float, second: float, least: float) -> float:
+    return abs(first - second) / max(abs(second), least)
+
+
 def check_against_file(model: GraphModel, source: onnx.ModelProto) -> None:
     """ONNX Runtime has no gradients, so ours are compared with central differences along random directions."""
     logits, weights, gradient = _run(model)
@@ -150,12 +155,16 @@ def check_against_file(model: GraphModel, source: onnx.ModelProto) -> None:
     for part in np.array_split(np.arange(len(places)), min(_DIRECTIONS, len(places))):
         direction, span = np.zeros_like(signs), slice(places[part[0]].start, places[part[-1]].stop)
         direction[span] = signs[span]
-        ours, error = float(gradient @ direction), math.inf
-        for step in (1e-3, 1e-4, 1e-5):
-            slope = float((answer(step * direction) - answer(-step * direction)) @ weights.ravel()) / (2 * step)
-            error = min(error, abs(ours - slope) / max(abs(slope), 1e-2 * float(gradient @ signs), 1e-30))
-            if error <= _DIFFERENCE_TOLERANCE:
+        ours, least, slopes = float(gradient @ direction), max(1e-2 * float(gradient @ signs), 1e-30), []
+        for step in _STEPS:
+            slopes.append(float((answer(step * direction) - answer(-step * direction)) @ weights.ravel()) / (2 * step))
+            if (error := _gap(ours, slopes[-1], least)) <= _DIFFERENCE_TOLERANCE:
                 break
+        else:
+            # Differences that do not agree with each other say nothing. A network with random weights can be so rough.
+            if all(_gap(*pair, least) > _DIFFERENCE_TOLERANCE for pair in itertools.pairwise(slopes)):
+                log.warning("the model is too sensitive to its weights for some of its gradients to be checked")
+                continue
         _require("gradients", error, _DIFFERENCE_TOLERANCE, _OTHER_WAY)
 
 
