@@ -151,7 +151,7 @@ def check_against_file(model: GraphModel, source: onnx.ModelProto) -> None:
     _require("outputs", _output_distance(logits, answer(0 * gradient)), _OUTPUT_TOLERANCE, _OTHER_WAY)
     # The gradient's own signs keep the terms from cancelling, and the steps span what rounding and curvature allow.
     signs = np.copysign(np.random.default_rng(1).random(len(gradient), np.float32), gradient)
-    places = list(spans(model.info.parameters).values())
+    names, places = zip(*spans(model.info.parameters).items(), strict=True)
     for part in np.array_split(np.arange(len(places)), min(_DIRECTIONS, len(places))):
         direction, span = np.zeros_like(signs), slice(places[part[0]].start, places[part[-1]].stop)
         direction[span] = signs[span]
@@ -163,7 +163,7 @@ def check_against_file(model: GraphModel, source: onnx.ModelProto) -> None:
         else:
             # Differences that do not agree with each other say nothing. A network with random weights can be so rough.
             if all(_gap(*pair, least) > _DIFFERENCE_TOLERANCE for pair in itertools.pairwise(slopes)):
-                log.warning("the model is too sensitive to its weights for some of its gradients to be checked")
+                log.warning("the model is too sensitive for the gradients from %s on to be checked", names[part[0]])
                 continue
         _require("gradients", error, _DIFFERENCE_TOLERANCE, _OTHER_WAY)
 

@@ -36,10 +36,14 @@ def check_size(size: Sequence[int], stride: int) -> None:
         raise InputError(f"this YOLO takes sides that are multiples of {stride}. Give --size {nearest}")
 
 
-def found(module: Any, size: Sequence[int], channels: int, names: Any, options: Mapping[str, Any]) -> Found:
-    """`names` are a list, or a mapping from class numbers."""
+def listed(names: Any) -> Sequence[str] | None:
+    """From a list, or a mapping from class numbers."""
     if isinstance(names, Mapping):
-        names = [name for _, name in sorted(names.items(), key=lambda item: int(item[0]))]
+        return [name for _, name in sorted(names.items(), key=lambda item: int(item[0]))]
+    return names if isinstance(names, list | tuple) else None
+
+
+def found(module: Any, size: Sequence[int], channels: int, names: Any, options: Mapping[str, Any]) -> Found:
     preprocessing = {"size": tuple(size), "mean": (0,) * channels, "std": (1,) * channels, "resize": "letterbox"}
     preprocessing["antialias"] = False  # Ultralytics resizes with OpenCV
-    return Found(module, preprocessing, names if isinstance(names, list | tuple) else None, "detect", options)
+    return Found(module, preprocessing, listed(names), "detect", options)

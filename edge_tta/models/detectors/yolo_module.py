@@ -51,9 +51,15 @@ def _network(module: Any) -> Any:
 
 def find(module: Any, size: Any) -> Found | None:
     network = _network(module)
-    if network is None or type(network.model[-1]).__name__ == "Classify":
+    if network is None:
         return None
-    head = network.model[-1]
+    head, names = network.model[-1], getattr(network, "names", None)
+    arguments, design = getattr(network, "args", None), getattr(network, "yaml", {})
+    trained_at = arguments.get("imgsz") if isinstance(arguments, Mapping) else getattr(arguments, "imgsz", None)
+    channels = design.get("channels") or design.get("ch") or 3
+    if type(head).__name__ == "Classify":
+        preprocessing = {"size": size or trained_at, "mean": 0, "std": 1, "channels": channels}
+        return Found(network, preprocessing, yolo.listed(names), "classify")
     for kind in type(head).__mro__:
         yolo.refuse_other_tasks(kind.__name__.lower())
     if type(head).__name__ not in ("Detect", "v10Detect"):
@@ -61,8 +67,6 @@ def find(module: Any, size: Any) -> Found | None:
             f"this YOLO ends in the head {type(head).__name__}, which edge-tta does not know. Use a plain detector, or "
             f"{yolo.OWN_DECODER}"
         )
-    arguments, design = getattr(network, "args", None), getattr(network, "yaml", {})
-    trained_at = arguments.get("imgsz") if isinstance(arguments, Mapping) else getattr(arguments, "imgsz", None)
     size, strides = yolo.sides(size or trained_at), [int(stride) for stride in head.stride]
     yolo.check_size(size, max(strides))
     options: dict[str, Any] = {"grids": [[side // stride for side in size] for stride in strides], "strides": strides}
@@ -73,6 +77,4 @@ def find(module: Any, size: Any) -> Found | None:
         prefix = "" if getattr(head, "one2one_cv2", None) is None else "one2one_"  # the branches that need no NMS
         raw = RawHeads(network.model, (f"{prefix}cv2", f"{prefix}cv3"), 4 * head.reg_max + head.nc)
         options = {"head": "anchor-free", **options, "bins": head.reg_max, "nms": not prefix}
-    return yolo.found(
-        raw, size, design.get("channels") or design.get("ch") or 3, getattr(network, "names", None), options
-    )
+    return yolo.found(raw, size, channels, names, options)

@@ -175,6 +175,16 @@ def test_wrapped_yolos_give_their_librarys_boxes(ultralytics_model, generation):
     check_boxes(found, rows[:, :4], rows[:, 4], rows[:, 5])
 
 
+def test_a_yolo_classifier_needs_no_option(ultralytics_model, tmp_path):
+    design = {"nc": 3, "backbone": [[-1, 1, "Conv", [16, 3, 8]]], "head": [[-1, 1, "Classify", ["nc"]]]}
+    model = settled(sys.modules["ultralytics.nn.tasks"].ClassificationModel(design, verbose=False))
+    model.names = {1: "dent", 0: "sound", 2: "crack"}
+    torch.save({"model": model, "train_args": {"imgsz": list(SIZE)}}, tmp_path / "best.pt")
+    with edge_tta.wrap(tmp_path / "best.pt", "frozen") as adapter, torch.no_grad():
+        found, chances = adapter(PIXELS), model(torch.from_numpy(PIXELS).permute(2, 0, 1)[None] / 255)[0][0]
+    assert (found.label, found.confidence) == (model.names[int(chances.argmax())], pytest.approx(float(chances.max())))
+
+
 def test_a_pose_checkpoint_is_refused(ultralytics_model):
     with pytest.raises(InputError, match="YOLO pose model"):
         resolve(ultralytics_model("C2f", "Pose", [[2, 3]])[1])
