@@ -3,6 +3,7 @@
 import io
 import struct
 import wave
+import zlib
 from fractions import Fraction
 from pathlib import Path
 
@@ -60,7 +61,10 @@ def write_video(path, frames, codec="libx264", layout="yuv420p", *, rate=25, tim
         if "aspect" in extra:
             context.sample_aspect_ratio = extra["aspect"]
         for index, pixels in enumerate(frames):
-            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "rgb24").reformat(format=layout, **colour)
+            frame = av.VideoFrame.from_ndarray(
+                np.ascontiguousarray(pixels), "rgb24" if pixels.shape[2] == 3 else "rgba"
+            )
+            frame = frame.reformat(format=layout, **colour)
             if index == 0 and any(colour.values()):
                 context.colorspace = frame.colorspace
                 context.color_range = frame.color_range
@@ -82,6 +86,51 @@ def _tag_rotation(path, degrees, mirrored):
 
 def video_bytes(frames, container="mpegts", **arguments):
     return write_video(io.BytesIO(), frames, container=container, **arguments).getvalue()
+
+
+def write_long_video(path, count, sound=False, container=None, **options):
+    """One second of H.264 over and over, which is far quicker than encoding it all. Sound gets a packet a frame."""
+    second = video_bytes(
+        [np.roll(picture(32, 32), shift, 1) for shift in range(25)],
+        "mp4" if path.suffix == ".mp4" else "avi",
+        options={"qp": "40"},
+    )
+    with av.open(io.BytesIO(second)) as source, av.open(str(path), "w", container, container_options=options) as file:
+        video = file.add_stream_from_template(source.streams[0])
+        video.time_base = Fraction(1, 25)
+        tick = source.streams[0].time_base * 25
+        packets = [
+            (bytes(p), p.is_keyframe, int((p.pts or 0) * tick), int(p.dts * tick)) for p in source.demux() if p.size
+        ]
+        audio = file.add_stream("aac", 48000) if sound else None
+        silence = sound and bytes(silent_packets(audio, 3)[-1])
+        for number in range(count):
+            data, is_keyframe, pts, dts = packets[number % 25]
+            start = number - number % 25
+            file.mux(_packet(data, video, start + max(pts, dts), start + dts, is_keyframe))
+            if sound:
+                file.mux(_packet(silence, audio, number, number, True))
+    return path
+
+
+def _packet(data, stream, pts, dts, is_keyframe):
+    packet = av.Packet(data)
+    packet.stream, packet.time_base, packet.is_keyframe = stream, Fraction(1, 25), is_keyframe
+    packet.pts, packet.dts, packet.duration = pts, dts, 1
+    return packet
+
+
+def silent_packets(stream, count):
+    packets = []
+    for number in range(count):
+        sound = av.AudioFrame.from_ndarray(np.zeros((2, 1024), np.float32), "fltp", "stereo")
+        sound.sample_rate, sound.pts = stream.codec_context.sample_rate, 1024 * number
+        packets += stream.encode(sound)
+    return packets
+
+
+def png_chunk(body):
+    return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
 
 
 def write_wave(path, samples, rate=8000):

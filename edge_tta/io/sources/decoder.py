@@ -25,6 +25,7 @@ _VP9_PIXEL_BYTES = {"Profile 1": 3.0, "Profile 2": 3.0, "Profile 3": 6.0}
 _PRORES_PIXEL_BYTES = {"apco": 4.0, "apcs": 4.0, "apcn": 4.0, "apch": 4.0}  # 4:2:2; the others may have alpha
 _DEEPEST_PIXEL_BYTES = 8.0
 _WITH_ALPHA = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own decoders show what is under transparent pixels
+_SKIPPING = ("mjpeg", "png", "ffv1", "jpeg2000", "mpeg2video")  # they can read a frame's header and stop there
 _SUBSAMPLED = ("h264", "hevc", "mjpeg", "vp8", "vp9", "libdav1d", "mpeg1video", "mpeg2video", "mpeg4", "theora")
 # The signs of a display matrix's a, b, c and d, and the EXIF orientation that does the same.
 _ORIENTATIONS: dict[tuple[int, ...], int] = {
@@ -44,6 +45,11 @@ def _orientation(frame: av.VideoFrame) -> int:
     a, b, _, c, d = struct.unpack_from("5i", data)
     largest = max(map(abs, (a, b, c, d))) or 1
     return _ORIENTATIONS.get(tuple(round(value / largest) for value in (a, b, c, d)), 1)
+
+
+def _format(context: Any) -> av.VideoFormat | None:
+    context.width = context.width  # PyAV 17 brings a context's format up to date only then
+    return av.VideoFormat(context.pix_fmt) if context.pix_fmt else None
 
 
 class Decoder:
@@ -95,7 +101,7 @@ class Decoder:
             return _PRORES_PIXEL_BYTES.get(context.codec_tag, _DEEPEST_PIXEL_BYTES)
         if self._codec in _SUBSAMPLED:
             return _VP9_PIXEL_BYTES.get(context.profile, 1.5)
-        return _DEEPEST_PIXEL_BYTES if context.codec.intra_only else 4.0
+        return _DEEPEST_PIXEL_BYTES
 
     def _typical(self, width: int, height: int, layout: av.VideoFormat | None) -> Header:
         pixel_bytes = layout.padded_bits_per_pixel / 8 if layout else self._unknown_pixel_bytes()
@@ -111,21 +117,20 @@ class Decoder:
         context = self._new_context()
         with ffmpeg.listening(), contextlib.suppress(av.FFmpegError):
             context.open()
-        layout, self._owner = context.pix_fmt, None
-        return av.VideoFormat(layout) if layout else None
+        return _format(context)
 
     def _probe(self, packet: av.Packet) -> Header | None:
         """Learn the frame size from a decoder that may allocate no frame."""
         kept = self._context, self._owner
-        stills = self._codec in ("mjpeg", "png")
-        probe = self._new_context(**({"skip_frame": "all"} if stills else {"max_pixels": "1"}))
+        skips = self._codec in _SKIPPING
+        probe = self._new_context(**({"skip_frame": "all"} if skips else {"max_pixels": "1"}))
         with ffmpeg.listening() as logs, contextlib.suppress(av.FFmpegError):
-            if not stills:
+            if not skips:
                 probe.width = probe.height = 0
             probe.decode(packet)
         refused = _REFUSED_SIZE.search(" ".join(message for _, _, message in logs))
         width, height = (int(refused[1]), int(refused[2])) if refused else (probe.width, probe.height)
-        header = self._typical(width, height, probe.format if probe.width else None) if width and height else None
+        header = self._typical(width, height, _format(probe) if probe.width else None) if width and height else None
         self._context, self._owner = kept
         return header
 
@@ -137,7 +142,7 @@ class Decoder:
     def _first_header(self) -> Header:
         context = self._stream.codec_context
         header = headers.parameter_set(self._codec, context.extradata or b"")
-        if header is None and context.width and self._codec not in ("h264", "hevc", "mjpeg", "png"):
+        if header is None and context.width and self._codec not in ("h264", "hevc", *_SKIPPING):
             resizing.check_size(context.width, context.height, f"a frame of {self._connection.name}")
             header = self._typical(context.width, context.height, context.format or self._initial_format())
         for _, packet in zip(range(0 if header else _MOST_SKIPPED), self._connection, strict=False):

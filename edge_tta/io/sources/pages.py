@@ -20,6 +20,7 @@ from edge_tta_runtime.sizes import MIB
 from ...preprocess import colour, depth, resizing, stills
 from ...preprocess.resizing import Rows, Showing
 from .excerpt import edited, size_of
+from .files import suffix
 from .metadata import Trimming, trimming
 
 # Pillow warns of sizes that `check_size` judges, and of odd metadata in pictures that are sound.
@@ -65,7 +66,7 @@ def _decoding_bytes(image: Any, full_size: tuple[int, int], file: BinaryIO) -> i
             is_mapped = isinstance(getattr(file, "raw", None), io.FileIO)
             own_bytes = sum(int(np.sum(image.tag_v2.get(tag, 0))) for tag in _BYTE_COUNTS)
             strip_rows = min(image.height, image.tag_v2.get(_ROWS_PER_STRIP, image.height))
-            held += ((is_mapped and own_bytes) or size_of(file)) + 8 * image.width * strip_rows + 2 * MIB
+            held += ((is_mapped and own_bytes) or 2 * size_of(file)) + 8 * image.width * strip_rows + 2 * MIB
         held += 4 * pixels * (stills.orientation(image) > 1)  # Pillow turns a TIFF as it loads it
     elif image.format in ("WEBP", "JPEG2000"):
         held += 2 * size_of(file) + 4 * MIB
@@ -113,7 +114,8 @@ class _Pages:
     def _numbers(self) -> Iterator[int]:
         if self._kind == "MPO":  # beside further views, these files hold thumbnails, gain maps and depth maps
             kinds = [entry["Attribute"]["MPType"] for entry in self._image.mpinfo[_MP_ENTRIES]]
-            return (number for number, kind in enumerate(kinds) if not number or kind.startswith("Multi-Frame"))
+            views = ("Multi-Frame", "Undefined") if suffix(self._name) == ".mpo" else "Multi-Frame"
+            return (number for number, kind in enumerate(kinds) if not number or kind.startswith(views))
         return itertools.count() if self._is_animation or self._kind == "TIFF" else iter([0])
 
     def _unscaled(self, image: Any) -> float | None:

@@ -1,5 +1,4 @@
 import struct
-import zlib
 
 import numpy as np
 import pytest
@@ -8,7 +7,7 @@ from PIL import Image, ImageOps
 from edge_tta import InputError
 from edge_tta.io import sources
 from edge_tta_runtime.info import Input
-from media import SPEC, expected, gap, picture, read
+from media import SPEC, expected, gap, picture, png_chunk, read
 
 
 @pytest.mark.parametrize("size", [(161, 97), (1403, 901)], ids=["small", "large"])
@@ -98,11 +97,8 @@ def test_a_place_with_nothing_to_read_is_refused(tmp_path, place, cause):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("size", [(40000, 100), (12000, 12000), (30000, 30000)])
 def test_an_image_past_the_limit_is_refused_from_its_header(tmp_path, size):
-    def chunk(body):
-        return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
-
-    header = chunk(b"IHDR" + struct.pack(">IIBBBBB", *size, 8, 2, 0, 0, 0))
-    (tmp_path / "bomb.png").write_bytes(b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT"))
+    header = png_chunk(b"IHDR" + struct.pack(">IIBBBBB", *size, 8, 2, 0, 0, 0))
+    (tmp_path / "bomb.png").write_bytes(b"\x89PNG\r\n\x1a\n" + header + png_chunk(b"IDAT"))
     with pytest.raises(InputError, match="limit"):
         sources.open_source(tmp_path / "bomb.png", SPEC)
 

@@ -1,6 +1,7 @@
 import base64
 import contextlib
 import http.server
+import io
 import itertools
 import json
 import signal
@@ -11,13 +12,14 @@ import threading
 import time
 import urllib.request
 
+import av
 import pytest
 
 from edge_tta import EdgeTTAError, InputError
 from edge_tta.io import sources
 from edge_tta.io.sources.alignment import Aligned
 from edge_tta.io.sources.reader import Reader
-from media import BUNDLE, SPEC, expected, gap, pictures, read, video_bytes
+from media import BUNDLE, SPEC, expected, gap, pictures, read, silent_packets, video_bytes, write_long_video
 
 SCENES = pictures(10)
 JPEGS = [video_bytes([scene], "mjpeg", codec="mjpeg", layout="yuvj420p") for scene in SCENES]
@@ -105,13 +107,70 @@ def test_a_decoder_that_falls_behind_passes_over_its_backlog(server, monkeypatch
 def test_when_the_first_camera_falls_silent_the_second_sets_the_pace(server):
     places = {"front": "stalls", "rear": "hangs-up"}
     feed = Aligned(
-        {name: sources.open_source(f"http://{server.address}/{path}", SPEC) for name, path in places.items()}
+        {
+            name: sources.open_source(f"http://{server.address}/{path}", SPEC, timeout_seconds=2)
+            for name, path in places.items()
+        }
     )
     seen, deadline = [], time.monotonic() + 30
     while seen[-1:] != [{"rear"}] or not any("front" in names for names in seen):
         assert time.monotonic() < deadline
         seen += [set(frame.pixels) for frame in [feed.take()] if frame]
     feed.close()
+
+
+class Frozen(Camera):
+    """Sends the server's `data` slowly, and never ends."""
+
+    def do_GET(self):
+        self.send_response(200)
+        self.end_headers()
+        with contextlib.suppress(ConnectionError):
+            self.wfile.write(self.server.start)
+            while not self.server.done.wait(0.02):
+                self.wfile.write(self.server.sound)
+
+
+def test_a_camera_whose_video_stops_while_its_sound_goes_on_is_lost(server):
+    data = io.BytesIO()
+    with av.open(io.BytesIO(RECORDING)) as source, av.open(data, "w", "mpegts") as file:
+        video, audio = file.add_stream_from_template(source.streams[0]), file.add_stream("aac", 8000)
+        packets = [packet for packet in source.demux() if packet.size]
+        for packet in packets:
+            packet.stream = video
+        file.mux([*packets, *silent_packets(audio, 200)])
+    server.RequestHandlerClass, server.start, server.sound = Frozen, data.getvalue(), data.getvalue()[-188 * 20 :]
+    source, events = sources.open_source(f"http://{server.address}/", SPEC, timeout_seconds=1), []
+    source.event = lambda kind, message: events.append(message)
+    assert len(list(itertools.islice(source, 70))) == 70
+    assert source.reconnections == 1 and "its video stopped" in events[0]
+
+
+class Broadcast(Camera):
+    """Live HLS: a further second of the server's `folder` is listed every second, until all of them are."""
+
+    def do_GET(self):
+        self.server.began = began = self.server.began or time.monotonic()
+        names = sorted(path.name for path in self.server.folder.glob("*.ts"))
+        count = 2 + int(time.monotonic() - began)
+        lines = ["#EXTM3U", "#EXT-X-TARGETDURATION:1", *(f"#EXTINF:1,\n{name}" for name in names[:count])]
+        data = "\n".join(lines + ["#EXT-X-ENDLIST"] * (count >= len(names))).encode() + b"\n"
+        data = (self.server.folder / self.path[1:]).read_bytes() if self.path.endswith(".ts") else data
+        self.send_response(200)
+        self.send_header("Content-Length", len(data))
+        self.end_headers()
+        self.wfile.write(data)
+
+
+def test_live_hls_is_handed_on_as_it_was_filmed_and_ends_with_its_broadcast(server, tmp_path, monkeypatch):
+    monkeypatch.setattr("edge_tta.io.sources.video._BEHIND_SECONDS", 60)  # so that a busy machine skips nothing
+    write_long_video(tmp_path / "a.m3u8", 75, hls_time="1", hls_list_size="0")
+    server.RequestHandlerClass, server.folder, server.began = Broadcast, tmp_path, None
+    source = sources.open_source(f"http://{server.address}/live.m3u8", SPEC)
+    frames = list(source)
+    assert source.live and [frame.number for frame in frames] == list(range(75)) and source.reconnections == 0
+    # A reader keeps only the newest frame, so none may come before its time.
+    assert all(frame.arrived - server.began > 0.9 * (frame.time - frames[0].time) - 0.2 for frame in frames)
 
 
 def test_a_recording_over_http_is_read_once_and_in_full(server):
