@@ -47,11 +47,6 @@ def _orientation(frame: av.VideoFrame) -> int:
     return _ORIENTATIONS.get(tuple(round(value / largest) for value in (a, b, c, d)), 1)
 
 
-def _format(context: Any) -> av.VideoFormat | None:
-    context.width = context.width  # PyAV 17 brings a context's format up to date only then
-    return av.VideoFormat(context.pix_fmt) if context.pix_fmt else None
-
-
 class Decoder:
     """Reads up to the first header when made. `need` is told the decoder's bytes before they are allocated."""
 
@@ -117,7 +112,7 @@ class Decoder:
         context = self._new_context()
         with ffmpeg.listening(), contextlib.suppress(av.FFmpegError):
             context.open()
-        return _format(context)
+        return ffmpeg.pixel_format(context)
 
     def _probe(self, packet: av.Packet) -> Header | None:
         """Learn the frame size from a decoder that may allocate no frame."""
@@ -130,7 +125,11 @@ class Decoder:
             probe.decode(packet)
         refused = _REFUSED_SIZE.search(" ".join(message for _, _, message in logs))
         width, height = (int(refused[1]), int(refused[2])) if refused else (probe.width, probe.height)
-        header = self._typical(width, height, _format(probe) if probe.width else None) if width and height else None
+        header = (
+            self._typical(width, height, ffmpeg.pixel_format(probe) if probe.width else None)
+            if width and height
+            else None
+        )
         self._context, self._owner = kept
         return header
 

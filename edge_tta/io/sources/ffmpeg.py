@@ -10,8 +10,9 @@ from typing import Any
 import av
 from av.sidedata import sidedata
 
+_VERSION = int(av.__version__.partition(".")[0])
 # Before version 19, a title that is not UTF-8 fails the opening unless this is given.
-LENIENT: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.partition(".")[0]) < 19 else {}
+LENIENT: dict[str, Any] = {"metadata_errors": "replace"} if _VERSION < 19 else {}
 _SIDE_DATA_TYPES = 32  # of FFmpeg 8, which PyAV 17 comes with
 
 _lock = threading.Lock()
@@ -68,6 +69,13 @@ def description(container: Any) -> str:
             return str(container.dumps_format())
         finally:
             av.logging.set_level(before)
+
+
+def pixel_format(context: Any) -> av.VideoFormat | None:
+    """What a decoder has settled on."""
+    if _VERSION < 18:  # it looks again only when the size is set, which later versions refuse
+        context.width = context.width
+    return av.VideoFormat(context.pix_fmt) if context.pix_fmt else None
 
 
 def _without_unknown_side_data(frame: av.VideoFrame) -> Any:
