@@ -35,10 +35,10 @@ _ROLES = ("weight", "bias", "running_mean", "running_var")
 
 
 def _was_folded(nodes: Sequence[onnx.NodeProto], readers: Mapping[str, set[str]]) -> bool:
-    """Norms that follow no convolution cannot be folded, so a file that has some is judged by its first layer."""
+    """Exporters fold only the norms that follow a `Conv`, so a file that has others is judged by its first layer."""
     if not any(node.op_type in NORMS for node in nodes):
         return True
-    followers = [readers[node.output[0]] for node in nodes if node.op_type in _CONVOLUTIONS]
+    followers = [readers[node.output[0]] for node in nodes if node.op_type == "Conv"]
     return bool(followers) and {"BatchNormalization"} not in followers and not followers[0].isdisjoint(_ACTIVATIONS)
 
 

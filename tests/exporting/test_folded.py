@@ -42,6 +42,14 @@ def test_hidden_convolutions_get_an_identity_that_serving_does_not_run(tmp_path)
     assert "norm" not in {op.kind for op in bundle.schedule(Plan("frozen", 1), "serve").forward}
 
 
+def test_a_u_net_whose_exporter_left_the_norms_of_its_transposed_convolutions():
+    text = """net (float[1, 3, 8, 8] x) => (float[1, 4, 8, 8] y) { a = Conv(x, down) c = Relu(a)
+        d = ConvTranspose(c, up) e = BatchNormalization(d, scale, shift, m, v) f = Relu(e) y = Conv(f, head) }"""
+    shapes = {"down": (4, 3, 3, 3), "up": (4, 4, 3, 3), "head": (4, 4, 1, 1), "scale": (4,), "shift": (4,), "m": (4,)}
+    found = traced(graphs.parsed(text, **shapes, v=np.ones(4, np.float32))).parameters
+    assert [each.name for each in found if each.kind == "scale"] == ["down.norm.weight", "scale"]
+
+
 def test_calibration_records_clean_moments_and_changes_no_answer():
     trace = traced(graphs.folded())
     before = lowered(trace)

@@ -87,10 +87,10 @@ class Detection(Task):
         )
 
     def record(self, result: Result) -> dict[str, Any]:
-        corners = result.boxes.astype(np.float64).round(1).tolist()
+        corners = result.boxes.astype(np.float64).round(2).tolist()
         return {
             "detections": [
-                {"box": box, "class_id": int(index), "label": label, "confidence": rounded(score, 4)}
+                {"box": box, "class_id": int(index), "label": label, "confidence": rounded(score)}
                 for box, index, label, score in zip(
                     corners, result.class_ids, result.labels, result.scores, strict=True
                 )
