@@ -73,9 +73,9 @@ def description(container: Any) -> str:
 
 def pixel_format(context: Any) -> av.VideoFormat | None:
     """What a decoder has settled on."""
-    if _VERSION < 18:  # it looks again only when the size is set, which later versions refuse
+    if _VERSION < 18:  # 17.0 looks again only when the size is set, which later versions refuse
         context.width = context.width
-    return av.VideoFormat(context.pix_fmt) if context.pix_fmt else None
+    return context.format  # not `pix_fmt`, which crashes 17.1 while there is none
 
 
 def _without_unknown_side_data(frame: av.VideoFrame) -> Any:
