@@ -32,8 +32,11 @@ _BYTES = ("weight_bytes", "output_bytes", "saved_bytes")
 
 def _method_facts(bundle: Bundle, name: str, fixed: dict[str, int], threads: int) -> dict[str, Any]:
     method = methods.find(name)
+    defaults = methods.parse_options(method, {})
+    if not method.suits(tasks.of(bundle.info), defaults):
+        return {"unavailable": f"no meaning for the task {bundle.info.task}"}
     try:
-        needs = method.checked_needs(bundle.info, methods.parse_options(method, {}))
+        needs = method.needs(bundle.info, defaults)
     except InputError as error:
         return {"unavailable": str(error)}
     return {"smallest_ceilings": planner.smallest_ceilings(bundle, needs, fixed, threads)}
