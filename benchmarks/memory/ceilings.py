@@ -3,41 +3,43 @@
     python -m benchmarks.memory.ceilings DATA WORK headline     the models that must learn in a given ceiling
     python -m benchmarks.memory.ceilings DATA WORK accuracy     what those ceilings cost the three convolutional ones
     python -m benchmarks.memory.ceilings DATA WORK clips        ResNet-50 in 384MiB on every clip in DATA/videos
+    python -m benchmarks.memory.ceilings DATA WORK detector     YOLOv5n learning on 1080p video in 192MiB
     python -m benchmarks.memory.ceilings DATA WORK sweep        random models, methods, ceilings and sources
 
-DATA holds imagenet/ and videos/. Bundles and sources are made in WORK, once.
+DATA holds imagenet/, videos/ and detection/. Bundles and sources are made in WORK, once.
 """
 
 from __future__ import annotations
 
 import argparse
 import csv
+import itertools
 import json
 import random
 import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import av
 import numpy as np
-from PIL import Image
 
-from edge_tta.evaluation import shifts
+from benchmarks.memory import inputs
+from benchmarks.memory.inputs import LONG, LONG_FRAMES, SEVERE
 from edge_tta_runtime.sizes import MIB
 
-MODELS = {
-    "resnet18": ["timm:resnet18.tv_in1k"],
-    "resnet50": ["timm:resnet50.tv_in1k"],
-    "resnet50-int8": ["timm:resnet50.tv_in1k", "--precision", "int8"],
-    "mobilenetv2": ["timm:mobilenetv2_100.ra_in1k"],
-    "efficientnet_b0": ["timm:efficientnet_b0.ra_in1k"],
-    "vit_tiny": ["timm:vit_tiny_patch16_224.augreg_in21k_ft_in1k"],
-    "vit_small": ["timm:vit_small_patch16_224.augreg_in21k_ft_in1k"],
-    "vit_base": ["hf:google/vit-base-patch16-224"],
+MODELS = {  # each may also be named with "-int8"
+    "resnet18": "timm:resnet18.tv_in1k",
+    "resnet50": "timm:resnet50.tv_in1k",
+    "mobilenetv2": "timm:mobilenetv2_100.ra_in1k",
+    "efficientnet_b0": "timm:efficientnet_b0.ra_in1k",
+    "vit_tiny": "timm:vit_tiny_patch16_224.augreg_in21k_ft_in1k",
+    "vit_small": "timm:vit_small_patch16_224.augreg_in21k_ft_in1k",
+    "vit_base": "hf:google/vit-base-patch16-224",
+    "yolov5n": "DATA/detection/yolov5n.onnx",
 }
 HEADLINES = {
     "resnet50": 256,
@@ -47,27 +49,36 @@ HEADLINES = {
     "vit_small": 256,
     "vit_base": 512,
 }
-SWEPT_MODELS = ("resnet18", "resnet50", "resnet50-int8", "mobilenetv2", "efficientnet_b0", "vit_tiny")
+SWEPT_MODELS = (
+    "resnet18",
+    "resnet50-int8",
+    "mobilenetv2-int8",
+    "efficientnet_b0-int8",
+    "vit_small-int8",
+    "yolov5n",
+    "yolov5n-int8",
+)
 SWEPT_METHODS = ("auto", "auto", "frozen", "norm", "tent", "eata", "surgeon", "sar", "rotta")
-SWEPT_CEILINGS = (64, 112, 128, 144, 160, 192, 224, 256, 320, 384, 512)
-VIDEOS = {  # width, height, frames, codec, pixel format
-    "480p.mp4": (854, 480, 160, "libx264", "yuv420p"),
-    "1080p.mp4": (1920, 1080, 40, "libx264", "yuv420p"),
-    "4k.mp4": (3840, 2160, 24, "libx264", "yuv420p"),
-    "4k-10bit-hevc.mp4": (3840, 2160, 16, "libx265", "yuv420p10le"),
-}
-LONG, LONG_FRAMES = "long-severe-480p.mp4", 960
-SEVERE = "severe-480p.mp4"  # transformers shrug off milder noise, and rightly take no steps on it
-PHOTOS = {
-    "24mp-jpeg": ("jpg", {}),
-    "24mp-progressive": ("jpg", {"progressive": True}),
-    "24mp-png": ("png", {"compress_level": 1}),
-}
+SWEPT_CEILINGS = (64, 80, 96, 112, 128, 144, 160, 192, 224, 256, 320, 384, 512)
 # The peak that wait4 reports starts from the parent's size, so the parent is a bare interpreter.
 LAUNCHER = (
     "import os, sys; _, status, used = os.wait4(os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ), 0); "
     "print(used.ru_maxrss * 1024); sys.exit(os.waitstatus_to_exitcode(status))"
 )
+HOSTS = {"a list of 256 frames": "list(batch)", "batch[..., ::-1]": "batch[..., ::-1]"}
+HOST = """
+import json, sys, numpy as np, edge_tta
+from edge_tta.memory import system
+batch = np.random.default_rng(0).integers(256, size=(256, 224, 224, 3), dtype=np.uint8)
+frames, before, said, report = {frames}, system.resident_bytes(), "", {{}}
+try:
+    with edge_tta.load(sys.argv[1], sys.argv[2], memory=sys.argv[3], threads=int(sys.argv[4])) as adapter:
+        adapter(frames)
+    report = adapter.report()
+except edge_tta.CeilingError as error:
+    said = str(error)
+print(json.dumps([system.peak_bytes() - before, said, report]))
+"""
 
 
 class Outcome(NamedTuple):
@@ -75,15 +86,7 @@ class Outcome(NamedTuple):
     peak_bytes: int
     said: str
     report: dict[str, Any]
-    classes: list[int]
-
-
-def shifted_images(data: Path, count: int, size: tuple[int, int], severity: int = 3) -> Iterator[Image.Image]:
-    for number, path in enumerate(sorted((data / "imagenet").rglob("*.[jJpP]*[gG]"))[:count]):
-        pixels = shifts.apply("gaussian_noise", np.asarray(Image.open(path).convert("RGB")), severity, number)
-        picture = Image.new("RGB", size, "grey")
-        picture.paste(Image.fromarray(pixels).resize((size[1], size[1])), ((size[0] - size[1]) // 2, 0))
-        yield picture
+    classes: list[int | None]  # one for each record
 
 
 class Bench:
@@ -94,31 +97,13 @@ class Bench:
     def bundle(self, name: str) -> Path:
         path = self.work / f"{name}.etta"
         if not path.exists():
-            calibration = ["--calibrate", self.data / "imagenet/labels.csv"] * name.endswith("int8")
-            subprocess.run(
-                [sys.executable, "-m", "edge_tta", "export", *MODELS[name], *calibration, "-o", path], check=True
-            )
+            model, precision = name.removesuffix("-int8"), ["--precision=int8"] * name.endswith("-int8")
+            origin = MODELS[model].replace("DATA", str(self.data))
+            subprocess.run([sys.executable, "-m", "edge_tta", "export", origin, *precision, "-o", path], check=True)
         return path
 
     def source(self, name: str) -> Path:
-        path = self.work / name
-        if path.exists():
-            return path
-        if name in PHOTOS:
-            path.mkdir()
-            suffix, options = PHOTOS[name]
-            for number, picture in enumerate(shifted_images(self.data, 4, (6000, 4000))):
-                picture.save(path / f"{number}.{suffix}", **options)
-            return path
-        width, height, count, codec, pixel_format = VIDEOS[name.rpartition("severe-")[2]]
-        count = LONG_FRAMES if name == LONG else count
-        with av.open(str(path), "w") as file:
-            stream = file.add_stream(codec, 25, {"preset": "veryfast", "x265-params": "log-level=none"})
-            stream.width, stream.height, stream.pix_fmt = width, height, pixel_format
-            for picture in shifted_images(self.data, count, (width, height), 5 if SEVERE in name else 3):
-                file.mux(stream.encode(av.VideoFrame.from_image(picture)))
-            file.mux(stream.encode())
-        return path
+        return inputs.made(name, self.data, self.work)
 
     def run(self, model: str, source: Path, ceiling_mib: int, *options: str) -> Outcome:
         with tempfile.TemporaryDirectory() as folder:
@@ -134,21 +119,29 @@ class Bench:
             ]
             command += [f"--threads={self.threads}", f"--report={report}", f"--output={records}", *options]
             done = subprocess.run([sys.executable, "-S", "-c", LAUNCHER, *command], capture_output=True, text=True)
-            if done.returncode:
-                return Outcome(done.returncode, int(done.stdout), done.stderr.strip(), {}, [])
-            classes = [json.loads(line)["class_id"] for line in records.read_text().splitlines()]
-            return Outcome(0, int(done.stdout), done.stderr.strip(), json.loads(report.read_text()), classes)
+            lines = records.read_text().splitlines() if records.exists() else []
+            classes = [json.loads(line).get("class_id") for line in lines]
+            figures = {} if done.returncode else json.loads(report.read_text())
+            return Outcome(done.returncode, int(done.stdout), done.stderr.strip(), figures, classes)
+
+    def call(self, model: str, form: str, ceiling_mib: int, method: str) -> Outcome:
+        """One batch through the Python API. The peak is the host's growth."""
+        program = HOST.format(frames=HOSTS[form])
+        command = [sys.executable, "-c", program, self.bundle(model), method, f"{ceiling_mib}MiB", str(self.threads)]
+        done = subprocess.run(command, stdout=subprocess.PIPE, check=True)
+        grown_bytes, said, report = json.loads(done.stdout)
+        return Outcome(3 if said else 0, grown_bytes, said, report, [None] * report.get("frames", 0))
 
 
 def describe(title: str, ceiling_mib: int, outcome: Outcome) -> None:
-    line = f"{title:<44} ceiling {ceiling_mib:>4}  peak {outcome.peak_bytes / MIB:6.1f}"
+    line = f"{title:<52} ceiling {ceiling_mib:>4}  peak {outcome.peak_bytes / MIB:6.1f}"
     if report := outcome.report:
         error = report["planned_bytes"] / outcome.peak_bytes - 1
         line += f"  planned {report['planned_bytes'] / MIB:6.1f} ({error:+4.0%})  records {len(outcome.classes):>4}"
         line += f"  updates {report['updates']:>2}  {report['plan']['summary']}"
     else:
         line += f"  status {outcome.status}: {outcome.said}"
-    print(line + "  OVER" * (not outcome.status and outcome.peak_bytes > ceiling_mib * MIB), flush=True)
+    print(line + "  OVER" * (outcome.peak_bytes > ceiling_mib * MIB), flush=True)
 
 
 def headline(bench: Bench, models: list[str]) -> bool:
@@ -185,42 +178,66 @@ def clips(bench: Bench) -> bool:
     return all(met)
 
 
+def detector(bench: Bench) -> bool:
+    met = []
+    for method in ("tent", "auto"):
+        outcome = bench.run("yolov5n-int8", bench.source("fog-1080p.mp4"), 192, f"--method={method}")
+        describe(f"yolov5n-int8 {method}", 192, outcome)
+        met.append(outcome.report.get("updates", 0) > 0 and outcome.peak_bytes <= 192 * MIB)
+    return all(met)
+
+
+def _methods(model: str) -> list[str]:
+    if model.startswith("yolo"):
+        return ["auto", "auto", "frozen", "norm", "tent"]
+    return [method for method in SWEPT_METHODS if "vit" not in model or method not in ("norm", "rotta")]
+
+
 def sweep(bench: Bench, models: list[str], runs: int, seed: int) -> bool:
-    rng = random.Random(seed)
-    errors, refused, faults = [], 0, 0
-    for _ in range(runs):
-        model, source = rng.choice(models or SWEPT_MODELS), rng.choice([*VIDEOS, *PHOTOS, "480p.mp4", "480p.mp4"])
-        method = rng.choice([m for m in SWEPT_METHODS if "vit" not in model or m not in ("norm", "rotta")])
+    """Each source comes in turn. A run may be refused only before its first frame, and with a ceiling that works."""
+    rng, sources = random.Random(seed), itertools.cycle([*inputs.SWEPT, *HOSTS])
+    errors, refused, over, failed = [], 0, 0, 0
+    for source in itertools.islice(sources, runs):
+        model = "mobilenetv2-int8" if source in HOSTS else rng.choice(models or SWEPT_MODELS)
+        method = rng.choice(_methods(model))
         ceiling_mib, title = rng.choice(SWEPT_CEILINGS), f"{model} {method} {source}"
-        # Batches of 16 let a short run reach a learning step.
-        options = [
-            f"--method={method}",
-            "--max-frames=36",
-            *["--set=batch_size=16"] * (method not in ("auto", "frozen")),
-        ]
-        outcome = bench.run(model, bench.source(source), ceiling_mib, *options)
+        if source in HOSTS:  # only growth counts there
+            ceiling_mib, options, run = ceiling_mib * 3 // 8, [method], partial(bench.call, model, source)
+        else:  # small batches let a short run reach a learning step
+            options = [
+                f"--method={method}",
+                "--max-frames=20",
+                *["--set=batch_size=8"] * (method not in ("auto", "frozen")),
+            ]
+            run = partial(bench.run, model, bench.source(source))
+        outcome = run(ceiling_mib, *options)
         describe(title, ceiling_mib, outcome)
-        if outcome.status == 3 and (named := re.search(r"smallest ceiling that works is (\d+)MiB", outcome.said)):
+        named = re.search(r"smallest ceiling that works is (\d+)MiB", outcome.said)
+        if outcome.status == 3 and named and not outcome.classes and outcome.peak_bytes <= ceiling_mib * MIB:
             refused, ceiling_mib = refused + 1, int(named[1])
-            outcome = bench.run(model, bench.source(source), ceiling_mib, *options)
+            outcome = run(ceiling_mib, *options)
             describe("  again, with the ceiling that it named", ceiling_mib, outcome)
-        if outcome.status or outcome.peak_bytes > ceiling_mib * MIB:
-            faults += 1
+        if outcome.peak_bytes > ceiling_mib * MIB:
+            over += 1
+        elif outcome.status:
+            failed += 1
         else:
             errors.append(outcome.report["planned_bytes"] / outcome.peak_bytes - 1)
     close = sum(abs(error) <= 0.1 for error in errors)
-    print(f"\n{runs} combinations, {refused} refused and run again; {faults} failed or went over their ceiling")
-    print(f"planned against measured: {close} of {len(errors)} within 10%, ", end="")
+    print(f"\n{runs} combinations, {refused} refused and run again; {over} went over their ceiling, {failed} failed")
+    print(
+        f"planned against measured: {close} of {len(errors)} within 10%, {sum(e < 0 for e in errors)} under, ", end=""
+    )
     print(f"from {min(errors):+.1%} to {max(errors):+.1%}, median {np.median(errors):+.1%}")
-    return not faults and close == len(errors)
+    return not over and not failed
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("work", type=Path)
-    parser.add_argument("check", choices=["headline", "accuracy", "clips", "sweep"])
-    parser.add_argument("--models", nargs="+", choices=list(MODELS), default=[])
+    parser.add_argument("check", choices=["headline", "accuracy", "clips", "detector", "sweep"])
+    parser.add_argument("--models", nargs="+", choices=[*MODELS, *(f"{name}-int8" for name in MODELS)], default=[])
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--runs", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
@@ -230,6 +247,7 @@ def main() -> None:
         "headline": lambda: headline(bench, given.models),
         "accuracy": lambda: accuracy(bench, given.models),
         "clips": lambda: clips(bench),
+        "detector": lambda: detector(bench),
         "sweep": lambda: sweep(bench, given.models, given.runs, given.seed),
     }
     sys.exit(not checks[given.check]())

@@ -132,9 +132,9 @@ class Connection:
             )  # or a read could never time out
         elif place == "-":
             place = "fd:" if self.kind == "file" else "pipe:0"
-        elif self._path and self.index.is_large and self.index.shortened:
+        elif self._path and self.index.is_large and (edits := self.index.unwanted + self.index.shortened * brief):
             file = self._files.enter_context(open(self._path, "rb"))  # noqa: SIM115
-            place = edited(file, self.index.unwanted + self.index.shortened * brief)
+            place = edited(file, edits)
         else:
             place = f"file:{place.removeprefix('file://')}"  # or a colon in the name would be read as a protocol
             if brief:

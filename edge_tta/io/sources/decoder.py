@@ -11,6 +11,8 @@ from typing import Any
 
 import av
 
+from edge_tta_runtime.sizes import MIB
+
 from ...memory import system
 from ...preprocess import resizing, video
 from . import ffmpeg, headers
@@ -69,12 +71,17 @@ class Decoder:
         self.header = self._first_header()
         self._slots, self._packet_bytes = 0, connection.index.largest_packet_bytes
         shown: list[int] = []
-        for packet in connection.survey():
+        if self._codec == "rawvideo":
+            self._packet_bytes = int(self.header.padded_pixels * self.header.frame_bytes_per_pixel)
+        is_known = self._codec in ("rawvideo", "prores") and self._packet_bytes  # and large: a look would cost memory
+        for packet in () if is_known else connection.survey():
             self._count(packet)
             shown += [] if packet.pts is None else [packet.pts]
         # Not every H.264 stream states how far its frames are reordered, and the decoder drops one in finding out.
         overtaken = (sum(before > pts for before in shown[max(0, at - 4) : at]) for at, pts in enumerate(shown))
         self._reorder_depth = min(2, max(overtaken, default=0)) if self._codec == "h264" else 0
+        if self._packet_bytes > MIB:
+            system.release()  # the packets that were looked at
         self._reserve()
 
     def _new_context(self, **options: str) -> Any:
@@ -158,8 +165,8 @@ class Decoder:
         if self._codec == "vp9":  # the slots that are in use, the keyframe in the others, and the frame being decoded
             header = header._replace(frames=min(header.frames, max(4, self._slots.bit_count() + 2)))
         size = header.decoder_bytes + self._connection.index_bytes
-        if self._is_progressive:  # every coefficient is kept, in 16 bits
-            size += int(2.1 * header.padded_pixels * header.frame_bytes_per_pixel)
+        if self._is_progressive:  # every coefficient is kept, in 16 bits; a freed plane of them may stay in the heap
+            size += int(2 * header.padded_pixels * (header.frame_bytes_per_pixel + 1))
         self._need(size + _PACKET_COPIES * self._packet_bytes, header)
 
     def _count(self, packet: av.Packet) -> bool:

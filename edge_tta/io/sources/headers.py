@@ -14,7 +14,7 @@ _HEVC_SPS = rb"\x42\x01"
 # A sequence parameter set follows a start code, or its own length: in a packet, an avcC record or an hvcC record.
 _PARAMETER_SETS = {
     "h264": re.compile(rb"(?:\x00\x00\x01|\A(?:\x00\x00\x00\x02..)?\x00\x00\x00.|\A\x01.{7})" + _H264_SPS, re.DOTALL),
-    "hevc": re.compile(rb"(?:\x00\x00\x01|\x00\x00\x00.|[\x21\xa1]\x00..{2})" + _HEVC_SPS, re.DOTALL),
+    "hevc": re.compile(rb"(?:\x00\x00\x01|\x00\x00\x00.|[\x21\x61\xa1]\x00..{2})" + _HEVC_SPS, re.DOTALL),
 }
 # Frames held at most, and the bytes for each pixel of the decoder's own tables.
 _OTHER_CODECS = {

@@ -173,6 +173,7 @@ class _Grid:
             flags = configuration[2] if self._codec == "libdav1d" else 0
             pixel_bytes = (1.5 if flags & 0x0C == 0x0C else 3) * (2 if flags & 0x40 else 1)
             header = headers.typical(self._codec, *self._tile_size, 2 * pixel_bytes, True)  # film grain needs a copy
+            header = header._replace(table_bytes_per_pixel=1.0)
         largest = max(sum(size for _, size in tile.extents) for tile in self._tiles)
         return header._replace(frames=self._columns + (len(self._tiles) > 1)).decoder_bytes + 3 * largest
 

@@ -33,10 +33,11 @@ class Index:
     largest_packet_bytes: int = 0
     unwanted: list[Edit] = field(default_factory=list)  # these hide the tracks of other media
     shortened: list[Edit] = field(default_factory=list)  # and these all but the first frames, where that can be done
+    has_raw_frames: bool = False  # opening reads the first, which may take more than an index does
 
     @property
     def is_large(self) -> bool:
-        return self.held_bytes > MIB
+        return self.held_bytes > MIB or self.has_raw_frames
 
 
 def _count_edit(box: Box, offset: int, most: int) -> Edit:
@@ -123,4 +124,7 @@ def measure(file: BinaryIO, medium: str) -> Index:
             _mp4(file, medium, found)
         elif head[8:] == b"AVI ":
             _avi(file, found)
+        elif head.startswith(b"YUV4MPEG2"):
+            found.has_raw_frames = True
+            found.shortened.append(Edit(read_at(file, 0, 512).find(b"\n") + 1, size_of(file)))
     return found

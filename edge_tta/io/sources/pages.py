@@ -170,7 +170,8 @@ class _Pages:
         is_planar = self._kind == "TIFF" and image.tag_v2.get(_PLANAR) == 2
         deep_colour = None if self._is_animation or is_planar else _DEEP_COLOUR.fullmatch(_raw_mode(image))
         held_bytes = _decoding_bytes(image, full_size, self._file) * (2 if deep_colour else 1)
-        held_bytes += _CANVAS_PIXEL_BYTES * image.width * image.height * (self._is_animation and self._kind != "WEBP")
+        if self._is_animation and self._kind != "WEBP":  # whatever the first frame's mode, later ones may have alpha
+            held_bytes = _CANVAS_PIXEL_BYTES * image.width * image.height + _LIBRARY_BYTES
 
         def load() -> tuple[Rows, Showing]:
             rows = self._rows(number, white, deep_colour)

@@ -32,16 +32,19 @@ class Video(Media):
         self._fills_its_depth = False
         self._time: float | None = None  # of the last whole frame
         super().__init__(place, spec, reading)
-        stream, seconds = self.connection.stream, (self.connection.container.duration or 0) / 1e6
+        stream = self.connection.stream
         self.rate = float(stream.average_rate or stream.guessed_rate or 0) or None
         if self.connection.container.format.name in ("h264", "hevc") and stream.guessed_rate:
             self.rate = float(stream.guessed_rate)  # a bare stream's average is only the demuxer's default
         if self.rate and self.rate >= 1000:
             self.rate = None  # that is the clock of a recording with no steady rate
-        if not self.live:
-            frames = self.connection.index.frames if self.connection.is_brief else 0
-            frames = frames or stream.frames or round(seconds * (self.rate or 0))
-            self.total = len(range(0, frames, reading.stride)) or None
+        self._count_frames()
+
+    def _count_frames(self) -> None:
+        connection = self.connection
+        frames = connection.index.frames * connection.is_brief or connection.stream.frames
+        frames = frames or round((connection.container.duration or 0) / 1e6 * (self.rate or 0))
+        self.total = None if self.live else len(range(0, frames, self.reading.stride)) or None
 
     def connected(self) -> None:
         self._is_avi = self.connection.container.format.name == "avi"
@@ -126,6 +129,7 @@ class Video(Media):
     def frames(self) -> Iterator[Frame]:
         connection, decoder = self.connection, self._decoder
         self._began = time.monotonic()
+        self._count_frames()  # a brief connection may not have known
         for packet in itertools.chain(self._keeping_up() if self.live else connection, [None]):
             arrived = time.monotonic()
             if connection.damage:

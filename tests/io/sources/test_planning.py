@@ -56,7 +56,7 @@ def test_progressive_mjpeg_is_planned_with_its_coefficients(tmp_path):
     Image.fromarray(picture(2560, 1440)).save(jpeg, "JPEG", progressive=True, subsampling=0)
     (tmp_path / "a.mjpeg").write_bytes(jpeg.getvalue() * 2)
     _, peak, asked, frames, _ = measured(tmp_path / "a.mjpeg")
-    assert frames == 2 and 9 * 2560 * 1440 * 0.9 < peak <= asked[0] == max(asked) < 1.3 * peak
+    assert frames == 2 and 9 * 2560 * 1440 * 0.9 < peak <= asked[0] == max(asked) < 1.5 * peak
     assert gap(read(tmp_path / "a.mjpeg")[0].pixels, expected(picture(2560, 1440))) < 1
 
 
@@ -84,6 +84,12 @@ def test_what_the_header_promises_is_all_that_is_asked_for(tmp_path, name, codec
     planned, asked = source.decoder_bytes, []
     source.reserve = asked.append
     assert len(list(source)) == 3 and max(asked, default=0) <= planned
+
+
+def test_a_raw_frame_is_not_read_before_it_is_planned_for(tmp_path):
+    (tmp_path / "a.y4m").write_bytes(b"YUV4MPEG2 W3840 H2160 F25:1 C420\n" + (b"FRAME\n" + bytes(3840 * 3240)) * 3)
+    opened, peak, asked, frames, total = measured(tmp_path / "a.y4m")
+    assert opened < 3 << 20 and frames == total == 3 and peak <= asked[0] == max(asked)
 
 
 def test_damage_in_a_long_recording_is_skipped_to_the_next_keyframe(tmp_path):
