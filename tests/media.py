@@ -92,7 +92,7 @@ def write_long_video(path, count, sound=False, container=None, **options):
     """One second of H.264 over and over, which is far quicker than encoding it all. Sound gets a packet a frame."""
     second = video_bytes(
         [np.roll(picture(32, 32), shift, 1) for shift in range(25)],
-        "mp4" if path.suffix == ".mp4" else "avi",
+        "avi" if path.suffix == ".avi" else "mp4",
         options={"qp": "40"},
     )
     with av.open(io.BytesIO(second)) as source, av.open(str(path), "w", container, container_options=options) as file:

@@ -43,16 +43,19 @@ def sampling_step(side: int) -> int:
     return -(-side // _SAMPLED_SIDE)
 
 
-def judged(sample: Array, name: str, stated_bits: int | None = None) -> Levels:
-    """The levels of a picture, from a sample of its values. Raises `AmbiguousRange` if there is no telling."""
+def judged(sample: Array, name: str, stated_bits: int | None = None, may_be_scaled: bool = False) -> Levels:
+    """The levels of a picture, from a sample of its values. Raises `AmbiguousRange` if there is no telling.
+
+    With `may_be_scaled`, values beyond the stated depth have been scaled up to 16 bits. Without, they belie it.
+    """
     if sample.dtype.kind == "f":
         finite = sample[np.isfinite(sample)]
         low, high = (finite.min(), finite.max()) if finite.size else (0, 1)
         raise _refusal(f"{name} holds floats", f"{low:.4g}", f"{high:.4g}")
-    if stated_bits:  # PNG has fewer bits scaled up to 16, but cameras also write them as they are
-        return (0.0, 2.0**stated_bits - 1) if sample.max() < 1 << stated_bits else SIXTEEN_BITS
     low, high = np.percentile(sample, [_OUTLIERS, 100 - _OUTLIERS]).round().astype(int)
-    is_widened = not (sample.astype(np.int64) % 257).any()  # from 8 bits
+    if stated_bits and high < 1 << stated_bits:
+        return 0.0, 2.0**stated_bits - 1
+    is_widened = (stated_bits and may_be_scaled) or not (sample.astype(np.int64) % 257).any()  # or from 8 bits
     if low >= 0 and high <= SIXTEEN_BITS[1] and (high - low >= _WIDE_SPAN or is_widened):
         return SIXTEEN_BITS
     raise _refusal(f"{name} holds more than 8 bits", low, high)

@@ -15,7 +15,7 @@ from edge_tta_runtime.info import Array, Input, ModelInfo
 from edge_tta_runtime.sizes import MIB
 
 from . import resizing, stills
-from .depth import Levels, value_range
+from .depth import AmbiguousRange, Levels, value_range
 from .geometry import Fitted, Geometry
 
 __all__ = ["Fitted", "Prepared", "as_batch", "convert", "count", "prepare", "region", "value_range", "working_bytes"]
@@ -158,7 +158,7 @@ def _checked_pixels(value: Any, spec: Input) -> tuple[Array, bool]:
         if array.dtype.kind == "f":
             mend = "Pass the pixels from 0 to 255, not floats: edge-tta normalises them itself"
             mend += ". If they are measurements, give value_range=(LOW, HIGH) or --range LOW:HIGH"
-        raise InputError(f"a frame must be uint8, and this one is {array.dtype.name}. {mend}")
+        raise AmbiguousRange(f"a frame must be uint8, and this one is {array.dtype.name}. {mend}")
     shape = array.shape
     if array.ndim == 2:
         array = array[..., None]

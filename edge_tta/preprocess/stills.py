@@ -35,14 +35,11 @@ def is_deep(image: Image) -> bool:
     return image.mode[0] in "IF"
 
 
-def tiff_levels(image: Image) -> depth.Levels | None:
+def tiff_bits(image: Image) -> int | None:
     """A largest value counts only if it is that of a depth: many writers put the picture's own maximum there."""
     tags = getattr(image, "tag_v2", {})
-    whites = [
-        2 ** np.max(tags.get(_BITS_PER_SAMPLE, 16)) - 1,
-        *(np.max(tags.get(tag, 0)) for tag in _MAX_SAMPLE_VALUES),
-    ]
-    return next(((0.0, float(white)) for white in whites if white in [2**bits - 1 for bits in range(8, 16)]), None)
+    stored, *whites = (np.max(tags.get(tag, 0)) for tag in (_BITS_PER_SAMPLE, *_MAX_SAMPLE_VALUES))
+    return next((bits for bits in range(8, 16) if bits == stored or 2**bits - 1 in whites), None)
 
 
 def values(image: Image, top: int, bottom: int) -> Array:
@@ -87,7 +84,7 @@ def rows_of(image: Image, spec: Input) -> Rows:
     read = partial(values, image)
     if not is_deep(image):
         return read
-    levels = spec.value_range or tiff_levels(image) or depth.judged(sample(read, image.size), "the image")
+    levels = spec.value_range or depth.judged(sample(read, image.size), "the image", tiff_bits(image))
     return shallow(read, partial(depth.eight_bits, levels=levels), image.info.get("transparency"))
 
 

@@ -64,6 +64,8 @@ def open_source(place: str | os.PathLike[str], spec: Input, **options: Any) -> S
         place = f"/dev/video{place}"
         if not os.path.exists(place):
             raise InputError(f"there is no camera {place}. `v4l2-ctl --list-devices` lists those that are plugged in")
+    if place.startswith("file://") and os.path.exists(path := place.removeprefix("file://")):
+        place = path
     is_stream = place == "-" or "://" in place
     if not is_stream and (os.path.isdir(place) or not os.path.exists(place)):
         return _open_many(place, spec, reading)

@@ -27,6 +27,10 @@ _SEEK_INDEX_BYTES = 1 << 17  # of the keyframes that are noted as they pass
 _SEGMENTED = ("hls", "dash")
 _CATCHING_UP = 1.05  # how much faster than they were filmed segments are played, so that a delay does not stay
 _LONGEST_STEP_SECONDS = 1.0  # between timestamps; after a longer one, the next packet is not held back
+# FFmpeg keeps an entry for every packet of an MP4 stream, so a live one is opened afresh after so many.
+_RENEWED_PACKETS, _PACKET_ENTRY_BYTES = 30_000, 250
+_MP4_TAGS = ("avc1", "avc3", "hvc1", "hev1", "av01", "vp09")
+_OVERLAP_SECONDS = 120  # how far back a playlist may start again
 _CROPPING = re.compile(r"^ +Frame [Cc]ropping: (\d+)/(\d+)/(\d+)/(\d+)$", re.MULTILINE)
 _TEXT_FORMATS = {"tty", "bin", "xbin", "adf", "idf"}  # FFmpeg would draw a text file as a video
 _READ_ERRORS = 1000  # in a row, before a damaged file counts as ended
@@ -87,22 +91,33 @@ class Connection:
         if not streams or streams[0].codec_context is None or self.container.format.name in _TEXT_FORMATS:
             self.close()
             raise InputError(f"{self.name} holds no {medium} that can be decoded. Check that it is the right source")
-        self.stream: Any = max(streams, key=lambda stream: stream.frames != 1)  # an animation may come with a still
+        # As a player chooses. An animation may come with a still.
+        self.stream: Any = max(streams, key=lambda s: (s.frames != 1, bool(s.disposition & s.disposition.default)))
         if self.stream.frames == 1 and any(s.disposition & s.disposition.dependent for s in streams):
             self.close()
             raise InputError(
                 f"{self.name} is a picture in tiles, which only a file can give. Save it, and name the file"
             )
         self._is_segmented = self.container.format.name in _SEGMENTED
-        self.live = False
+        is_one_picture = self._is_segmented or self.container.metadata.get("major_brand") in ("avis", "msf1")
+        self.other_tracks = 0 if is_one_picture else len(streams) - 1  # such as a dash camera's rear view
+        self.live = self._is_renewed = False
+        self.renew_at: int | None = None  # the timestamp of the keyframe at which it stopped, to be opened afresh
+        self.resume_at: int | None = None  # that of the connection before it
         self._since_break = 3  # packets
         self._due: int | None = None  # the next packet's timestamp
         self._packets = self._read()
         self.live = self._is_live(opened) if reading.live is None else reading.live
+        if self.live and self.kind == "network" and medium == "video":
+            with contextlib.suppress(ValueError):  # a tag need not be text
+                is_mp4 = self._is_segmented or "mp4" in self.container.format.name
+                self._is_renewed = is_mp4 and self.stream.codec_context.codec_tag in _MP4_TAGS
 
     @property
     def index_bytes(self) -> int:
         """A small index is held twice while a second look is taken at the file."""
+        if self._is_renewed:
+            return _RENEWED_PACKETS * _PACKET_ENTRY_BYTES
         return self.index.held_bytes * (1 if self.index.is_large else 2)
 
     @property
@@ -175,7 +190,7 @@ class Connection:
     def _read(self) -> Iterator[av.Packet]:
         # The other streams are read too: while sound goes on, a wait for video alone would never time out.
         demuxer, errors, heard = self.container.demux(), 0, time.monotonic()
-        while True:
+        for count in itertools.count():
             try:
                 with ffmpeg.listening() as logs:
                     packet = next(demuxer, None)
@@ -201,6 +216,9 @@ class Connection:
             if packet is None:
                 return
             if packet.size and packet.stream_index == self.stream.index:
+                if self._is_renewed and count > _RENEWED_PACKETS and packet.is_keyframe:
+                    self.renew_at = packet.dts or 0
+                    return
                 self._check_continuity(packet)
                 yield packet
                 del packet
@@ -223,6 +241,11 @@ class Connection:
             yield packet
             del packet  # before the next is read
 
+    def _was_given(self, packet: av.Packet) -> bool:
+        if self.resume_at is None or packet.dts is None:
+            return False
+        return bool(0 < (self.resume_at - packet.dts) * packet.time_base < _OVERLAP_SECONDS)
+
     def paced(self) -> Iterator[av.Packet]:
         """Live segments arrive whole, seconds of video at once. This hands them on as they were filmed."""
         if not self._is_segmented:
@@ -230,7 +253,7 @@ class Connection:
             return
         due = asked = time.monotonic()
         last = None
-        for packet in self:
+        for packet in itertools.dropwhile(self._was_given, self):
             now = time.monotonic()
             step = 0.0 if last is None or packet.dts is None else float((packet.dts - last) * packet.time_base)
             # Time spent waiting for a segment is not made up for at once, but time spent decoding is.

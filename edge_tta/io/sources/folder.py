@@ -19,7 +19,7 @@ from .base import Frame, Reading, Source
 
 # Headers that are read before the first frame. A later file that needs more is reserved for when it comes.
 _SURVEYED_FILES, _SURVEYED_VIDEOS = 256, 16
-_NO_PICTURE = "not a picture or video"
+_NO_PICTURE, _NO_RANGE = "not a picture or video", "in need of --range"
 _NEED_FFMPEG = files.VIDEO_SUFFIXES | {".avif", ".heic", ".heif", ".hif", ".npy"}
 
 
@@ -76,6 +76,8 @@ class Folder(Source):
                 if suffix in files.AUDIO_SUFFIXES or _content(path) == "text":
                     return _NO_PICTURE
                 open_file(path, self.spec, self.reading).release()
+            except AmbiguousRange:
+                return _NO_RANGE
             except InputError as error:
                 return "unreadable" if isinstance(error.__cause__, PermissionError) else _NO_PICTURE
         self._needs_ffmpeg |= suffix in _NEED_FFMPEG
@@ -100,6 +102,7 @@ class Folder(Source):
         finally:
             source.release()
             self.count, self.skipped = source.count, self.skipped + source.skipped
+            self.left_out.update(source.left_out)
 
     def __iter__(self) -> Iterator[Frame]:
         has_given, failure = False, None
@@ -114,7 +117,7 @@ class Folder(Source):
                 if is_ambiguous and not has_given:  # the others are likely to be the same
                     raise
                 failure = str(error)
-                self.left_out["in need of --range" if is_ambiguous else "unreadable"] += 1
+                self.left_out[_NO_RANGE if is_ambiguous else "unreadable"] += 1
                 self.skipped += self.count > first
                 self.event(
                     "damaged", f"skipped {f'frame {self.count - 1}' if self.count > first else 'a file'}: {error}"

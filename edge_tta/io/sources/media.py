@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -81,6 +82,11 @@ class Media(Source):
                 reason = str(lost)
             finally:
                 self.connection.close()
+            if (renew_at := self.connection.renew_at) is not None:
+                with contextlib.suppress(InputError, Lost):  # then it counts as lost
+                    self._connect()
+                    self.connection.resume_at = renew_at
+                    continue
             if not self.live or self.connection.kind not in ("network", "camera"):
                 if reason:
                     raise EdgeTTAError(f"lost {self.name} before its end: {reason}")

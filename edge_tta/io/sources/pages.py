@@ -143,11 +143,13 @@ class _Pages:
         return read
 
     def _levels(self, read: Callable[[int, int], Array], white: float | None) -> depth.Levels:
-        stated = (0, white) if white and white < 65535 else stills.tiff_levels(self._image)
+        stated = (0, white) if white and white < 65535 else None
         if levels := self._spec.value_range or stated or (self._is_wide and depth.SIXTEEN_BITS):
             return levels
         sample = stills.sample(read, self._image.size)
-        levels = depth.judged(sample, self._name, self._notes.stated_bits)
+        # PNG has fewer bits scaled up to 16, but cameras also write them as they are.
+        bits = self._notes.stated_bits or stills.tiff_bits(self._image)
+        levels = depth.judged(sample, self._name, bits, may_be_scaled=self._kind == "PNG")
         self._is_wide = levels == depth.SIXTEEN_BITS and sample.min() < sample.max()
         return levels
 

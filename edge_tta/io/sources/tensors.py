@@ -39,7 +39,7 @@ class Rows(Source):
         super().__init__(path, spec, reading)
         self.files = [path]
         array = _mapped(path)
-        self._single = array.shape == spec.shape or (spec.kind == "image" and array.ndim == 3 and array.shape[2] == 3)
+        self._single = array.shape == spec.shape or (spec.kind == "image" and array.shape[2:] in ((), (3,)))
         self._count = 1 if self._single else len(array)
         self.total = len(range(0, self._count, reading.stride))
         layout = array.shape if self._single or not array.size else array.shape[1:]
@@ -49,7 +49,7 @@ class Rows(Source):
         try:
             frames.check(np.broadcast_to(np.zeros((), array.dtype), layout), spec)
         except InputError as error:
-            raise InputError(f"{path}, of shape {array.shape}: {error}") from error
+            raise type(error)(f"{path}, of shape {array.shape}: {error}") from error
         if spec.kind == "image":
             self.decoder_bytes += frames.working_bytes(array if self._single else array[0], [spec])
 

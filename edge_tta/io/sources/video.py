@@ -39,6 +39,7 @@ class Video(Media):
         if self.rate and self.rate >= 1000:
             self.rate = None  # that is the clock of a recording with no steady rate
         self._count_frames()
+        self.left_out.update(["further video tracks"] * self.connection.other_tracks)
 
     def _count_frames(self) -> None:
         connection = self.connection

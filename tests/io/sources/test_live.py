@@ -151,24 +151,32 @@ class Broadcast(Camera):
 
     def do_GET(self):
         self.server.began = began = self.server.began or time.monotonic()
-        names = sorted(path.name for path in self.server.folder.glob("*.ts"))
+        names = sorted(path.name for path in self.server.folder.glob("a*[0-9].*"))
         count = 2 + int(time.monotonic() - began)
-        lines = ["#EXTM3U", "#EXT-X-TARGETDURATION:1", *(f"#EXTINF:1,\n{name}" for name in names[:count])]
+        lines = ["#EXTM3U", "#EXT-X-TARGETDURATION:1", *['#EXT-X-MAP:URI="init.mp4"'] * names[0].endswith(".m4s")]
+        lines += [f"#EXTINF:1,\n{name}" for name in names[:count]]
         data = "\n".join(lines + ["#EXT-X-ENDLIST"] * (count >= len(names))).encode() + b"\n"
-        data = (self.server.folder / self.path[1:]).read_bytes() if self.path.endswith(".ts") else data
+        data = (self.server.folder / self.path[1:]).read_bytes() if self.path != "/live.m3u8" else data
         self.send_response(200)
         self.send_header("Content-Length", len(data))
         self.end_headers()
         self.wfile.write(data)
 
 
-def test_live_hls_is_handed_on_as_it_was_filmed_and_ends_with_its_broadcast(server, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("segments", "connections"), [("mpegts", 1), ("fmp4", 2)])
+def test_live_hls_is_handed_on_as_it_was_filmed_and_ends_with_its_broadcast(
+    server, tmp_path, monkeypatch, segments, connections
+):
+    monkeypatch.setattr("edge_tta.io.sources.connection._RENEWED_PACKETS", 10)  # its index is let go of, with no gap
     monkeypatch.setattr("edge_tta.io.sources.video._BEHIND_SECONDS", 60)  # so that a busy machine skips nothing
-    write_long_video(tmp_path / "a.m3u8", 75, hls_time="1", hls_list_size="0")
+    write_long_video(tmp_path / "a.m3u8", 75, hls_time="1", hls_list_size="0", hls_segment_type=segments)
     server.RequestHandlerClass, server.folder, server.began = Broadcast, tmp_path, None
     source = sources.open_source(f"http://{server.address}/live.m3u8", SPEC)
-    frames = list(source)
-    assert source.live and [frame.number for frame in frames] == list(range(75)) and source.reconnections == 0
+    frames, used = zip(*((frame, source.connection) for frame in source), strict=True)
+    assert [(frame.number, round(25 * (frame.time - frames[0].time))) for frame in frames] == [
+        (n, n) for n in range(75)
+    ]
+    assert source.live and source.reconnections == 0 and min(2, len(set(used))) == connections
     # A reader keeps only the newest frame, so none may come before its time.
     assert all(frame.arrived - server.began > 0.9 * (frame.time - frames[0].time) - 0.2 for frame in frames)
 

@@ -153,6 +153,8 @@ UNSTATED = {
     "a.mkv": lambda path, values: write_deep(path, [values[..., 0]], "ffv1", "gray16le"),
     "big-endian.mov": lambda path, values: write_deep(path, [values[..., 0]], "png", "gray16be"),
     "a.npy": lambda path, values: np.save(path, values[None, ..., 0]),
+    "one frame.npy": lambda path, values: np.save(path, values[..., 0]),
+    "false largest value.tif": lambda path, values: Image.fromarray(values[..., 0]).save(path, tiffinfo={281: 255}),
     "colour.png": write_png,
     "colour.tif": lambda path, values: write_deep(
         path, [values], "tiff", "rgb48le", "image2pipe", compression_algo="raw"
@@ -175,8 +177,8 @@ def test_narrow_data_is_refused_until_its_range_is_given(tmp_path, name, low, st
     )
     values[5, 5], values[10, 10] = 0, 65535  # a dead pixel and a hot one settle nothing
     UNSTATED[name](tmp_path / name, values)
-    for place in [tmp_path / name, tmp_path][: 1 + (name != "a.npy")]:
-        with pytest.raises(InputError, match="--range LOW:HIGH"):
+    for place in (tmp_path / name, tmp_path):
+        with pytest.raises(InputError, match="--range"):
             read(place)
 
 

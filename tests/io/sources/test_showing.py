@@ -7,6 +7,7 @@ import av
 import numpy as np
 import pytest
 
+from edge_tta.io import sources
 from edge_tta_runtime.info import Input
 from media import SPEC, expected, gap, picture, pictures, read, write_video
 
@@ -98,3 +99,15 @@ def test_the_reference_white_of_hdr_video_is_nearly_white(tmp_path, transfer, si
     scene = np.full((96, 160, 3), round(255 * signal), np.uint8)
     (frame,) = read(write_video(tmp_path / "a.mp4", [scene], layout="yuv420p10le", options=options))
     assert 236 < frame.pixels.min() <= frame.pixels.max() < 245
+
+
+def test_the_default_track_is_shown_and_the_others_are_counted(tmp_path):
+    with av.open(str(tmp_path / "dash.mkv"), "w") as file:
+        streams = [file.add_stream("ffv1", 25) for _ in range(2)]
+        for stream, disposition in zip(streams, (0, 1), strict=True):
+            stream.codec_context.width, stream.codec_context.height, stream.disposition = 160, 96, disposition
+        for stream, scene in zip(streams, pictures(2), strict=True):
+            file.mux(stream.encode(av.VideoFrame.from_ndarray(scene, "rgb24")) + stream.encode())
+    source = sources.open_source(tmp_path, SPEC)
+    assert [gap(frame.pixels, expected(picture(seed=1))) < 2 for frame in source] == [True]
+    assert source.left_out == {"further video tracks": 1}
