@@ -1,9 +1,9 @@
-"""How often `auto` and the frozen model agree with the clean answers on real clips, as a shift fades in.
+"""How many of a classifier's answers `auto` changes on clean footage, where it should change none.
 
     python -m benchmarks.accuracy.real_clips CACHE --clips CLIP... --bundles MODEL.etta...
 
-Each clip and shift gets a new adapter. The first fifth of the frames is clean, the shift comes on over the next two,
-and then it stays. A short clip plays forwards and backwards. Shifted frames and frozen answers are kept in CACHE.
+Each clip gets a new adapter, and a short one plays forwards and backwards. Then all of them are cut together into one
+stream, in shots of 25 frames and of one frame. Decoded frames and frozen answers are kept in CACHE.
 """
 
 import argparse
@@ -13,44 +13,36 @@ from pathlib import Path
 import numpy as np
 
 import edge_tta
-from edge_tta.evaluation import shifts
 from edge_tta.io.sources import open_source
 from edge_tta.io.sources.reader import Reader
 
-FRAMES = 400
-SHIFTS = "clean,fog:3,gaussian_noise:3,contrast:4,low_light:4"
+from .adaptation import configured
+
+FRAMES, MONTAGE_FRAMES = 400, 1500
 
 
 def kept(path, make):
     if not path.exists():
         np.save(path, make())
-    return np.load(path)
+    return np.load(path, mmap_mode="r")
 
 
-def footage(clip, spec, shift, cache):
+def footage(clip, frozen, bundle, cache):
+    """The clip's frames, and the frozen model's answers."""
+    spec = frozen.info.inputs[0]
+
     def decode():
         frames = [frame.pixels.copy() for frame in itertools.islice(Reader(open_source(str(clip), spec)), FRAMES)]
         return list(itertools.islice(itertools.cycle(frames + frames[-2:0:-1]), FRAMES))
 
-    def fade():
-        name, severity = shift.split(":")
-        severities = np.interp(np.arange(FRAMES) / FRAMES, (0.2, 0.6), (0, float(severity)))
-        pairs = enumerate(zip(footage(clip, spec, "clean", cache), severities, strict=True))
-        return [shifts.apply(name, frame, level, 0, index) if level else frame for index, (frame, level) in pairs]
-
-    return kept(cache / f"{clip.stem}-{spec.shape[0]}-{shift}.npy", decode if shift == "clean" else fade)
+    frames = kept(cache / f"{clip.stem}-{spec.shape[0]}-clean.npy", decode)
+    return frames, kept(cache / f"{clip.stem}-{bundle.stem}-clean.npy", lambda: frozen(np.array(frames)).class_id)
 
 
-def agreement(bundle, clip, shift, cache):
-    """Of the frozen model, then of `auto`, in percent."""
-    with edge_tta.load(bundle, "frozen", threads=1) as frozen, edge_tta.load(bundle, threads=1) as auto:
-        frames = {name: footage(clip, frozen.info.inputs[0], name, cache) for name in ("clean", shift)}
-        clean, shifted = (
-            kept(cache / f"{clip.stem}-{bundle.stem}-{name}.npy", lambda name=name: frozen(frames[name]).class_id)
-            for name in ("clean", shift)
-        )
-        adapted = [result.class_id for result in auto.stream(frames[shift])]
-    return 100 * np.mean([shifted == clean, adapted == clean], axis=1)
+def montage(clips, length):
+    """Shots from all over the clips, in turn."""
+    starts = np.random.default_rng(0).integers(FRAMES - length, size=MONTAGE_FRAMES // length)
+    return [(shot % clips, start + frame) for shot, start in enumerate(starts) for frame in range(length)]
 
 
 def main():
@@ -58,14 +50,20 @@ def main():
     parser.add_argument("cache", type=Path)
     parser.add_argument("--clips", type=Path, nargs="+", required=True)
     parser.add_argument("--bundles", type=Path, nargs="+", required=True)
-    parser.add_argument("--shifts", default=SHIFTS)
+    parser.add_argument("--config", nargs="+", default=[""], metavar="KEY=VALUE,...", help="a run for each")
     given = parser.parse_args()
     given.cache.mkdir(parents=True, exist_ok=True)
-    print(f"{'':36}", *(f"{clip.stem:>7.7}" for clip in given.clips), "| mean: frozen, auto")
-    for bundle, shift in itertools.product(given.bundles, given.shifts.split(",")):
-        scores = np.array([agreement(bundle, clip, shift, given.cache) for clip in given.clips])
-        cells = (f"{frozen:3.0f}>{auto:<3.0f}" for frozen, auto in scores)
-        print(f"{bundle.stem:18.18} {shift:17}", *cells, "| {:.1f}, {:.1f}".format(*scores.mean(axis=0)), flush=True)
+    streams = {clip.stem: [(index, frame) for frame in range(FRAMES)] for index, clip in enumerate(given.clips)}
+    streams |= {"cuts": montage(len(given.clips), 25), "mixed": montage(len(given.clips), 1)}
+    print(f"{'answers changed, %':32}", *(f"{name:>7.7}" for name in streams))
+    for bundle, changes in itertools.product(given.bundles, given.config):
+        with edge_tta.load(bundle, "frozen", threads=1) as frozen:
+            frames, answers = zip(*(footage(clip, frozen, bundle, given.cache) for clip in given.clips), strict=True)
+        shares = []
+        for stream in streams.values():
+            with edge_tta.load(bundle, configured(changes), threads=1) as auto:
+                shares.append(np.mean([auto(np.array(frames[c][f])).class_id != answers[c][f] for c, f in stream]))
+        print(f"{bundle.stem + ' ' + changes:32.32}", *(f"{100 * share:7.1f}" for share in shares), flush=True)
 
 
 if __name__ == "__main__":

@@ -34,6 +34,9 @@ class Config:
     pull: float = 0.005  # towards the frozen values, for each 16 frames
     inherited: float = 0.75  # of one condition's change of values, by the next
     undoes_contrast: bool = True
+    least_variation: float = 0.2  # the share of the picture that movement is measured against, however much stays put
+    confirming_scenes: int = 8  # before a change is reported, or taken back
+    steady_motion: float = 0.45  # the share of frames in movement from which none is taken for a cut
 
     # The gate on varied frames, in nats of log confidence
     clean_divergence: float = 0.1  # of many clean scenes from stored statistics; half as much from measured ones
@@ -41,4 +44,10 @@ class Config:
     plain_divergence: float = 0.15  # the excess from which a shift is beyond doubt
     clean_uncertainty: float = 0.25  # of the frozen model, until calibration or the stream shows otherwise
     least_margin: float = 0.1  # times one more than the frozen model's uncertainty
+    overturned: float = 0.45  # the share of the frozen model's confidence that content alone may overturn
+    opening_scenes: int = 16  # until a stream has shown these, it is judged as one scene
+    class_scenes: float = 3  # what a run of one class is worth, however long it is
+    lost_classes: float = 1  # the weight of classes that the adapted model no longer gives
+    regained_classes: float = 1  # and of those that only it gives
+    doubt_allowance: float = 0.4  # at most, for the frozen model's uncertainty beyond the usual
     trusted_allowance: float = 0.3  # where divergence from the clean statistics can only be a shift

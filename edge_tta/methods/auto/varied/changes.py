@@ -27,6 +27,9 @@ class Profile:
         gap, is_first = signature - self.mean, not self.scenes
         self.scenes = min(self.scenes + weight, _MEMORY)
         if not is_first:
+            # The first frames of the next condition come before the alarm, and must not stretch this one to fit them.
+            reach = _NEAR * np.sqrt(self.var * (1 + 1 / max(self.scenes, 1)))
+            gap = np.clip(gap, -reach, reach)
             rate = weight / (self.scenes + _PRIOR_SCENES)
             self.var = np.maximum(self.var + rate * (gap**2 - self.var), self._least_var)
         self.mean = self.mean + gap * (weight / self.scenes)

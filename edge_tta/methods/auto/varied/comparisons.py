@@ -27,6 +27,7 @@ class Comparisons:
         self._frozen: deque[Hashable] = deque(maxlen=_ANSWERS)
         self._adapted: deque[Hashable] = deque(maxlen=_ANSWERS)
         self.frozen_classes = self.adapted_classes = 1.0  # in effect, among the latest answers
+        self.overturned = 0.0  # the frozen model's mean confidence in answers that the adapted one does not give
         self.has_collapsed = False
 
     def add(self, frozen: Answer, adapted: Answer) -> None:
@@ -39,6 +40,7 @@ class Comparisons:
         rate = 2 / (self.count + 1)
         self.margin += rate * (margin - self.margin)
         self._square += rate * (margin**2 - self._square)
+        self.overturned += rate * ((frozen.found != adapted.found) * math.exp(-frozen.uncertainty) - self.overturned)
         self._frozen.append(frozen.found)
         self._adapted.append(adapted.found)
         self.frozen_classes, self.adapted_classes = map(effective_classes, (self._frozen, self._adapted))
@@ -56,19 +58,19 @@ class Comparisons:
         count = max(min(self.count, scenes), 1)
         return math.sqrt((max(self._square - self.margin**2, 0) + 0.25 / count) / count)
 
-    def regained_classes(self, classes: int) -> float:
-        """In nats: how many more classes the adapted model tells apart, where it tells most of them apart.
+    def regained_classes(self, classes: int, confidence: float) -> float:
+        """In nats: how many more classes the adapted model tells apart, given the frozen one's mean `confidence`.
 
-        Under a heavy shift the frozen model is often sure of a few wrong classes. A broken model scatters a true run
-        of one class too, but not evenly; and between two classes the cases cannot be told apart.
+        Under a heavy shift the frozen model often gives a few wrong classes. If it is sure of them, they may be a true
+        run, which a broken model scatters too, but not evenly. Between two classes the cases cannot be told apart.
         """
-        least = max(self.frozen_classes, 0.4 * even_classes(self.answers, classes), 2)
+        least = max(self.frozen_classes, 0.45 * confidence * even_classes(self.answers, classes), 2)
         return max(math.log(self.adapted_classes / least), 0.0)
 
     def as_array(self) -> Array:
-        return np.array([self.count, self.margin, self._square])
+        return np.array([self.count, self.margin, self._square, self.overturned])
 
     def resume(self, saved: Array) -> None:
         if not (np.abs(saved) <= _MEMORY).all() or saved[0] < 0:  # a count, and means of margins that were clipped
             raise ValueError("its comparisons are impossible")
-        self.count, self.margin, self._square = saved.tolist()
+        self.count, self.margin, self._square, self.overturned = saved.tolist()

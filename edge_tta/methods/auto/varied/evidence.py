@@ -57,14 +57,22 @@ class Reference:
         self._engine, norms, prepared = engine, engine.info.batch_norms, engine.info.prepared
         # The first quarter of the layers respond to conditions; deeper ones, to content.
         self._widths = np.array([layer.channels for layer in norms[: -(-len(norms) // 4)]], int)
-        self.is_calibrated = "auto/frames" in prepared
-        self.is_borrowed = bool(norms) and not self.is_calibrated and not all(each.has_statistics for each in norms)
+        has_frames = "auto/frames" in prepared
+        # edge-tta 0.1 measured them under batch statistics: they tell a shift, but are not the frozen model's own.
+        self.is_calibrated = "auto/frozen" in prepared
+        self.is_borrowed = bool(norms) and not has_frames and not all(each.has_statistics for each in norms)
+        self.is_measured = has_frames or self.is_borrowed
         self.uncertainty = config.clean_uncertainty
         self.moments: Statistics | None = engine.source_statistics if norms and not self.is_borrowed else None
-        if self.is_calibrated:
+        if has_frames:
             self.moments = Statistics(prepared["auto/mean"], prepared["auto/var"]) if norms else None
-            self.uncertainty = 1.2 * -math.log1p(-float(prepared["auto/doubt"].item())) + 0.02
-        self.basis = Basis(engine, self.moments or engine.source_statistics)
+            self.uncertainty = self.usual(-math.log1p(-float(prepared["auto/doubt"].item())))
+        self.basis = Basis(engine, (self.is_calibrated and self.moments) or engine.source_statistics)
+
+    @staticmethod
+    def usual(uncertainty: float) -> float:
+        """The most to expect of clean frames, given the frozen model's mean uncertainty about some."""
+        return 1.2 * uncertainty + 0.02
 
     def borrow(self, moments: Statistics, uncertainty: float) -> None:
         self.moments, self.uncertainty, self.basis = moments, uncertainty, Basis(self._engine, moments)
@@ -92,5 +100,5 @@ def prepare(calibration: Calibration) -> dict[str, Array]:
             confidences += [task.confidence(logits) for logits in outputs["logits"]]
             measured.append(recording.measured if recording else source[1])
     mean, var = pooled(measured)
-    summary = {"frames": len(order), "doubt": 1 - np.mean(confidences)}
+    summary = {"frozen": 1, "frames": len(order), "doubt": 1 - np.mean(confidences)}
     return {"auto/mean": mean, "auto/var": var} | {f"auto/{k}": np.array([v], np.float32) for k, v in summary.items()}

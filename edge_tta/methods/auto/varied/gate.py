@@ -2,56 +2,87 @@
 
 from __future__ import annotations
 
+import math
+
 from ....tasks import Task
 from ..config import Config
 from .condition import Condition
 from .evidence import Reference
 
-_SCENES_OF_A_CLASS = 3  # what a run of one class is worth, however long it is
-_ENOUGH_ANSWERS = 4  # to tell such a run by
+_ENOUGH_ANSWERS = 4  # to tell a run of one class by
+_OVERTURNING_ANSWERS, _OVERTURNING_RANGE = 16, 0.15
+
+
+def _clipped(share: float) -> float:
+    return min(max(share, 0.0), 1.0)
 
 
 class Gate:
     def __init__(self, task: Task, reference: Reference, config: Config) -> None:
         self._task, self._reference, self._config = task, reference, config
         self.knows_camera = reference.is_calibrated  # clean frames of this camera are known to look as they should
+        self.experience = 0.0  # scenes, under whatever conditions
+
+    def note_scene(self, weight: float) -> None:
+        """Movement counts for half as much as usual, since it may well be of one subject. A mask holds many."""
+        self.experience += 1 if weight == 1 or self._task.dense else weight / 2
+
+    @property
+    def _is_experienced(self) -> bool:
+        return self.experience >= self._config.opening_scenes
 
     def clean_divergence(self, condition: Condition) -> float:
         """The most that clean frames would show, given how many different things they have been of."""
         config, reference, comparisons = self._config, self._reference, condition.comparisons
         moved = condition.scenes - condition.cuts
         # Footage of one camera shares that camera's look, which only a long run of it can tell from a shift.
-        scenes = condition.cuts + moved * (1 if self.knows_camera else config.movement)
+        scenes = condition.cuts + moved * (1 if self.knows_camera or self._task.dense else config.movement)
         if not self._task.dense and comparisons.answers >= _ENOUGH_ANSWERS:
-            scenes = min(scenes, _SCENES_OF_A_CLASS * max(comparisons.adapted_classes, comparisons.frozen_classes))
-        many = config.clean_divergence / (2 if reference.is_calibrated or reference.is_borrowed else 1)
-        return many + config.scene_divergence / max(min(scenes, condition.learnt.frames), 1)
+            scenes = min(scenes, config.class_scenes * max(comparisons.adapted_classes, comparisons.frozen_classes))
+        scenes = max(min(scenes, condition.learnt.frames), 1) if self._is_experienced else 1
+        many = config.clean_divergence / (2 if reference.is_measured else 1)
+        return many + config.scene_divergence / scenes
 
     def sign(self, condition: Condition) -> float:
         """From 0, where there is no sign of a shift, to 1."""
         reference = self._reference
         excess = condition.uncertainty - reference.uncertainty
         if reference.moments is None:  # all that shows is that the frozen model has grown less sure
-            error = (reference.uncertainty / max(condition.scenes, 1)) ** 0.5
-            sign = (excess - error) / reference.uncertainty
-        elif reference.is_borrowed and excess <= 0:  # the borrowed moments may be the shifted ones
-            sign = 0.0
-        else:
-            sign = (condition.learnt.divergence - self.clean_divergence(condition)) / self._config.plain_divergence
-        return min(max(sign, 0.0), 1.0)
+            error = math.sqrt(reference.uncertainty / max(condition.scenes, 1))
+            return _clipped((excess - error) / reference.uncertainty) * self._is_experienced
+        if reference.is_borrowed and excess <= 0:  # the borrowed moments may be the shifted ones
+            return 0.0
+        divergence = condition.learnt.divergence - self.clean_divergence(condition)
+        return max(_clipped(divergence / self._config.plain_divergence), self._overturning(condition))
+
+    def _overturning(self, condition: Condition) -> float:
+        """From 0 to 1: how plainly the frozen model is sure of a few classes that do not survive new statistics."""
+        comparisons = condition.comparisons
+        is_enough = min(comparisons.answers, condition.scenes) >= _OVERTURNING_ANSWERS
+        if self._task.dense or not is_enough or comparisons.adapted_classes <= comparisons.frozen_classes:
+            return 0.0
+        excess = comparisons.overturned - self._config.overturned - 0.5 / math.sqrt(comparisons.count)
+        return _clipped(excess / _OVERTURNING_RANGE)
+
+    def _allowance(self, condition: Condition) -> float:
+        """New statistics take away false confidence, so under a shift they are excused some loss of it."""
+        config, reference = self._config, self._reference
+        trust = 1 if reference.is_calibrated or self._task.dense else self._overturning(condition)
+        doubt = min(max(condition.uncertainty - reference.uncertainty, 0), config.doubt_allowance)
+        regained = condition.comparisons.regained_classes(self._task.info.classes, math.exp(-condition.uncertainty))
+        return config.trusted_allowance * trust + doubt + config.regained_classes * regained
 
     def review(self, condition: Condition) -> None:
-        config, reference, comparisons = self._config, self._reference, condition.comparisons
-        least = config.least_margin * (1 + condition.uncertainty)
-        # New statistics take away false confidence, so they are excused some loss of it. Steps alone must show a gain.
-        allowance = least
-        if reference.moments is not None:
-            allowance = max(condition.uncertainty - reference.uncertainty, 0)
-            allowance += config.trusted_allowance * (reference.is_calibrated or self._task.dense)
-            allowance += comparisons.regained_classes(self._task.info.classes)
+        config, comparisons = self._config, condition.comparisons
         condition.sign = self.sign(condition)
-        evidence = comparisons.margin + condition.sign * allowance - least
+        least = config.least_margin * (1 + condition.uncertainty)
+        allowance = least if self._reference.moments is None else self._allowance(condition)
+        # A model that is only guessing grows surer by guessing fewer classes, and that is no gain.
+        lost = max(math.log(comparisons.frozen_classes / comparisons.adapted_classes), 0)
+        lost *= config.lost_classes * (1 - condition.adapted_confidence)
+        evidence = comparisons.margin - lost + condition.sign * allowance - least
         error = comparisons.error(condition.scenes)
         # Without a sign of shift, nothing but the comparisons speaks for it, so they are held to more.
         needed = -error if condition.is_open else (2 - 1.5 * condition.sign) * error
-        condition.is_open = comparisons.count > 0 and evidence > needed
+        is_eligible = comparisons.count > 0 and (self._is_experienced or condition.sign > 0)
+        condition.is_open = is_eligible and evidence > needed

@@ -41,12 +41,12 @@ class Learnt:
     """Replaced whole, so that serving never sees half of an update."""
 
     weights: Weights
+    contrast: Contrast
     settled: Statistics  # from the frames that have been let go; `weights` also counts those still waiting
     settled_frames: float = 0.0
     frames: float = 0.0
     divergence: float = 0.0
     settled_divergence: float = 0.0
-    contrast: Contrast | None = None
     moments: Statistics | None = None  # as measured in the frozen model, where that is all that a pass did
     optimiser: Mapping[str, Array] = field(default_factory=dict)
     rate: float = 1.0  # a share of the learning rate, halved by each collapse
@@ -87,12 +87,16 @@ class Updater:
         self._depth, self._first = np.linspace(0, 1, len(norms)), slice(norms[0].channels if norms else 0)
         self._frozen = Weights.frozen(method.engine)
 
-    def untaught(self, earlier: Learnt | None = None) -> Learnt:
+    def untaught(self) -> Learnt:
+        statistics = self._frozen.statistics
+        return Learnt(self._frozen, Contrast(0.0, statistics.mean[self._first]), statistics)
+
+    def inheriting(self, earlier: Learnt, share: float) -> Learnt:
         """A start for a new condition. Statistics belong to one shift, but much of what steps learn serves for all."""
         values, statistics = self._frozen
-        if earlier is not None and self._reference.moments is not None:
-            values = values + self._config.inherited * (earlier.weights.values - values)
-        return Learnt(Weights(values, statistics), statistics)
+        if self._reference.moments is None or earlier.weights.values is values or not share:
+            return self.untaught()
+        return replace(self.untaught(), weights=Weights(values + share * (earlier.weights.values - values), statistics))
 
     def unstepped(self, learnt: Learnt) -> Learnt:
         """Back to the frozen values, to try again with more care. The next batch replaces the statistics."""
@@ -112,13 +116,13 @@ class Updater:
         log_gain = min(0.0, float(ratios[len(ratios) * 3 // 4])) if len(ratios) else 0.0
         return Contrast(log_gain * self._config.undoes_contrast, measured.mean[self._first].copy())
 
-    def _prior(self, basis: Basis, contrast: Contrast | None, scenes: float) -> Statistics:
+    def _prior(self, basis: Basis, contrast: Contrast, scenes: float) -> Statistics:
         """The clean statistics, with the first layer's moved to undo whatever loss of contrast content cannot explain.
 
         A blend that is mostly clean hardly undoes such a loss, however plain it is from a single frame.
         """
         clean, first = basis.frozen.statistics, self._first
-        if contrast is None or scenes * contrast.log_gain**2 <= _CONTENT_GAIN:
+        if scenes * contrast.log_gain**2 <= _CONTENT_GAIN:
             return clean
         gain = math.exp(0.9 * (contrast.log_gain - _CONTENT_GAIN / (scenes * contrast.log_gain)))
         mean, var = clean.mean.copy(), clean.var.copy()
@@ -138,12 +142,12 @@ class Updater:
         basis, size, has_moments = self._reference.basis, count(frames), self._reference.moments is not None
         values, shares = basis.inward(learnt.weights).values, self._shares(scenes, diversity) * has_moments
 
-        def forward(contrast: Contrast | None) -> Recording:
+        def forward(contrast: Contrast) -> Recording:
             return self._engine.forward(frames, values, self._prior(basis, contrast, scenes), shares, record=step)
 
         recording = forward(learnt.contrast)
-        contrast = self._contrast(basis, recording.measured) if has_moments else None
-        if contrast and not step and abs(contrast.log_gain - (learnt.contrast.log_gain if learnt.contrast else 0)) > 1:
+        contrast = self._contrast(basis, recording.measured) if has_moments else learnt.contrast
+        if not step and abs(contrast.log_gain - learnt.contrast.log_gain) > 1:
             recording = forward(contrast)
         if not all(np.isfinite(part).all() for part in (*recording.used, recording.outputs["logits"])):
             return None
@@ -155,6 +159,7 @@ class Updater:
                 return None
             values, learnt = stepped[0], replace(learnt, optimiser=stepped[1])
         values, used = basis.outward(Weights(values, recording.used))
+        values = values if step else learnt.weights.values  # the way in and out would add rounding errors
         rate = size / (learnt.settled_frames + size)
         return replace(
             learnt,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -15,24 +15,27 @@ from ..config import Config
 from ..glance import SPREAD, Glance
 from ..news import News
 from ..statistics import Weights
-from .changes import Alarm, Profile
+from . import saving
+from .changes import Profile
 from .comparisons import Comparisons
-from .condition import Condition, Waiting, joined, migrated
+from .condition import Condition
 from .evidence import Answer, Reference, effective_classes, even_classes
 from .gate import Gate
 from .learning import Learnt, Updater
+from .reservoir import BATCHES, Waiting, joined
 from .scenes import KNOWN, Keyframe, Watcher
+from .tracker import Tracker
 
-_LASTING = 100  # frames; a condition that was shorter is more likely one odd scene
-_POOL = 3  # batches of frames that may wait, so that a batch from footage spans many scenes
-_LEAST_SCENE = 0.25  # what must have passed since the last frame that was admitted
 _ENOUGH_SCENES = 16  # for a condition to show what is usual
-_SETTLING, _IDLING, _LEAST_PACE = 1500, 48, 0.08  # scenes after which learning slows, with and without a gain; a share
+_CHOOSY_SCENES = 48  # until then, every scene is needed for the statistics
+_SETTLING, _IDLING = 1500, 48  # scenes after which learning slows: with a gain or a sign of shift, and without
+_LEAST_PACE = 0.08
 _RESERVE = 2  # batches that may be learnt from at once after a change
+_GUESSING, _KNOWING = 0.15, 0.35  # mean confidences, between which what a model has taught itself is worth passing on
 
 
 class VariedStream:
-    HELD_BATCHES = _POOL + 2
+    HELD_BATCHES = BATCHES + 2
 
     @staticmethod
     def bytes_for(info: ModelInfo, config: Config) -> int:
@@ -43,56 +46,49 @@ class VariedStream:
         self._spread, self._frozen = np.tile(SPREAD, len(method.engine.info.inputs)), Weights.frozen(method.engine)
         self._reference = Reference(method.engine, config)
         self._updater, self._gate = Updater(method, self._reference, config), Gate(method.task, self._reference, config)
-        self._watcher, self._alarm = Watcher(self._spread), Alarm()
-        self.condition = Condition(Profile(self._spread), self._updater.untaught())
-        self._earlier: list[Condition] = []
-        self._keyframe: Keyframe | None = None  # if the present frame is one
+        self._watcher = Watcher(self._spread, config)
+        self._track([Condition(Profile(self._spread), self._updater.untaught())])
+        self._keyframe: Keyframe | None = None  # if the present frame is one that is to be learnt from
         self._is_fixed = False
         self._credit = float(_RESERVE * self._plan.batch)  # frames that may be learnt from
-        self._since_comparison, self._unadmitted = 0, 0.0
+        self._since_comparison = 0
+
+    def _track(self, conditions: Sequence[Condition]) -> None:
+        self._tracker = Tracker(conditions, self._config, self._successor, self._report)
+
+    @property
+    def condition(self) -> Condition:
+        return self._tracker.current
+
+    @property
+    def conditions(self) -> list[Condition]:
+        """The present one, and then those that are remembered."""
+        return [self.condition, *self._tracker.earlier]
 
     def weights(self, seen: Glance, is_sound: bool, is_fixed: bool) -> Weights | None:
         """The adapted model, if it is to answer this frame."""
-        self._keyframe, self._is_fixed = self._watcher(seen) if is_sound else None, is_fixed
-        if self._keyframe is not None and self.condition.profile.scenes:
-            self._follow(seen.signature, self._keyframe)
-        return self.condition.learnt.weights if self.condition.is_open else None
+        keyframe, old = self._watcher(seen) if is_sound else None, self.condition
+        belongs = keyframe is not None and self._tracker.follow(seen.signature, keyframe)
+        self._keyframe, self._is_fixed = keyframe if belongs else None, is_fixed
+        if self.condition is not old:
+            self._credit = _RESERVE * self._plan.batch
+        return self._tracker.likeliest and self._tracker.likeliest.weights
 
-    def _follow(self, signature: Array, keyframe: Keyframe) -> None:
-        """Move to another condition if this keyframe and those before it show that it has come."""
-        old, alarm = self.condition, self._alarm
-        # Looking at the same thing again is no new evidence, until it has lasted long enough to be a condition itself.
-        if keyframe.is_new or keyframe.still_frames >= _LASTING:
-            is_whole = keyframe.is_cut or not keyframe.is_new
-            is_brief = old.frames < 4 * alarm.scenes  # as photographs are, where a shot is seen for long
-            alarm.add(old.profile, signature, 3.0 if is_brief else 4.5, 1 if is_whole else self._config.movement)
-        if alarm.level < 1 and not keyframe.has_jumped:
-            return
-        since = (signature, 1.0) if keyframe.has_jumped else alarm.since_change()
-        misfit, new = min(((each.profile.misfit(*since), each) for each in (old, *self._earlier)), key=lambda x: x[0])
-        if misfit == math.inf:
-            self._conclude(old)
-            new = Condition(Profile(self._spread), self._updater.untaught(old.learnt))
-        self._alarm = Alarm(alarm.scenes if new is old else 0.0)
-        if new is not old:
-            old.retire()
-            lasting = [each for each in (old, *self._earlier) if each is not new and each.frames >= _LASTING]
-            self.condition, self._earlier = new, lasting[: self._config.remembered]
-            self._credit = max(self._credit, _RESERVE * self._plan.batch)
-            if not self._is_fixed:  # else the fixed camera knows better what has changed
-                self._news.change(new.frames > 0)
+    def _report(self, is_known: bool) -> None:
+        if not self._is_fixed:  # else the fixed camera knows better what has changed
+            self._news.change(is_known)
 
-    def _conclude(self, condition: Condition) -> None:
-        """Take from a condition that has ended what it showed of clean input."""
-        reference, moments = self._reference, condition.learnt.moments
-        if condition.scenes < _ENOUGH_SCENES:
-            return
-        self._gate.knows_camera |= not condition.sign
-        usual = 1.2 * condition.uncertainty + 0.02
-        if moments is not None and (reference.moments is None or usual < reference.uncertainty):
-            reference.borrow(moments, usual)
-        elif reference.moments is None:
-            reference.uncertainty = min(reference.uncertainty, usual)
+    def _successor(self, old: Condition) -> Condition:
+        """A new condition, after taking from the one that has ended what it showed of clean input."""
+        reference, moments, usual = self._reference, old.learnt.moments, Reference.usual(old.uncertainty)
+        if old.scenes >= _ENOUGH_SCENES:
+            self._gate.knows_camera |= not old.sign
+            if moments is not None and (reference.moments is None or usual < reference.uncertainty):
+                reference.borrow(moments, usual)
+            elif reference.moments is None:
+                reference.uncertainty = min(reference.uncertainty, usual)
+        worth = min(max((old.adapted_confidence - _GUESSING) / (_KNOWING - _GUESSING), 0), 1)
+        return Condition(Profile(self._spread), self._updater.inheriting(old.learnt, worth * self._config.inherited))
 
     def learn(self, frame: Batch, seen: Glance, logits: Array, is_adapted: bool) -> None:
         """From the frame that `weights` was last asked about, and the answer that it got."""
@@ -102,15 +98,19 @@ class VariedStream:
         settled = condition.scenes / (_SETTLING if condition.is_open or condition.sign else _IDLING)
         earned = self._config.learnt_share * max(1 / max(settled, 1) ** 2, _LEAST_PACE)
         self._credit = min(self._credit + earned, _RESERVE * self._plan.batch)
-        if keyframe is not None:
+        # A condition's first statistics are compared at once: the next keyframe may be seconds away.
+        is_untried = condition.learnt.frames and not condition.comparisons.count
+        if keyframe is not None or (is_untried and self._tracker.likeliest is condition):
             given = Answer.of(self._method.task, logits)
-            if self._alarm.level < 0.5 and math.isfinite(given.uncertainty):  # else it may be of the next condition
+            if math.isfinite(given.uncertainty):
                 self._compare(frame, given, is_adapted)
-                self._admit(frame, seen, keyframe, given)
-        if len(condition.waiting) > condition.measured:
+                if keyframe is not None and self._plan.level != "frozen":
+                    self._admit(frame, seen, keyframe, given)
+        if len(condition.reservoir.waiting) > condition.reservoir.measured:
             self._pass(condition)
 
     def _compare(self, frame: Batch, given: Answer, is_adapted: bool) -> None:
+        """Have the other model answer too: at every keyframe at first, and less often as the verdict firms."""
         condition, comparisons = self.condition, self.condition.comparisons
         has_failed = condition.is_open and not is_adapted
         if condition.learnt.frames and (has_failed or self._since_comparison > comparisons.count // 8):
@@ -123,51 +123,52 @@ class VariedStream:
                 comparisons.add(frozen, adapted)
         elif not is_adapted:
             condition.note_frozen(given.uncertainty)
-        if comparisons.has_collapsed and (condition.is_open or condition.learnt.optimiser):
-            self._method.context.event("recovery", "the adapted model had collapsed; its gradient steps were undone")
-            condition.learnt, condition.comparisons = self._updater.unstepped(condition.learnt), Comparisons()
+        if comparisons.has_collapsed:
+            was_in_use = condition.is_open or condition.learnt.optimiser
+            if was_in_use:
+                self._method.context.event("recovery", "the adapted model had collapsed; its steps were undone")
+            if was_in_use or condition.learnt.weights.values is not self._frozen.values:
+                condition.learnt, condition.comparisons = self._updater.unstepped(condition.learnt), Comparisons()
         self._gate.review(condition)
 
     def _admit(self, frame: Batch, seen: Glance, keyframe: Keyframe, given: Answer) -> None:
         condition, config = self.condition, self._config
         is_whole = keyframe.is_cut or not condition.scenes
-        weight = 1.0 if is_whole else config.movement
-        if keyframe.is_new or not condition.profile.scenes:
-            condition.profile.add(seen.signature, weight)
-        # What moves through a fixed view leaves most of it as it was.
-        if self._plan.level == "frozen" or not condition.known.add(seen.layout) or (self._is_fixed and not is_whole):
+        # What moves through a fixed view leaves most of it as it was, unless it fills the view as on a belt.
+        is_passing = self._is_fixed and not is_whole and keyframe.variation < 0.5
+        if is_passing or not condition.known.add(seen.layout, keyframe.variation):
             return
+        weight = 1.0 if is_whole else config.movement
         condition.scenes, condition.cuts = condition.scenes + weight, condition.cuts + is_whole
-        self._unadmitted += weight
-        if self._unadmitted >= _LEAST_SCENE and condition.is_reliable(given.uncertainty, config.kept_share):
-            copy = {name: array.copy() for name, array in frame.items()}
-            condition.waiting.append(Waiting(copy, given.found, min(self._unadmitted, 1.0)))
-            self._unadmitted = 0.0
-            if self._is_full(condition.waiting[1:]):
-                del condition.waiting[0]
+        self._gate.note_scene(weight)
+        share = config.kept_share if condition.scenes >= _CHOOSY_SCENES else 1
+        condition.reservoir.offer(Waiting(frame, given.found, weight), given.uncertainty, share, self._plan.batch)
 
-    def _is_full(self, waiting: list[Waiting]) -> bool:
-        return len(waiting) >= _POOL * self._plan.batch or sum(each.scenes for each in waiting) >= self._plan.batch
+    def _diversity(self, chosen: Sequence[Waiting]) -> float:
+        """0 if all the answers are one class, and 1 if they are as varied as when all classes are equally likely."""
+        task = self._method.task
+        if task.dense:
+            return 1.0
+        classes = effective_classes([each.found for each in chosen])
+        return (classes - 1) / (even_classes(len(chosen), task.info.classes) - 1)
 
     def _pass(self, condition: Condition) -> None:
         """On a full batch; and before the first is full, whenever the frames that wait have doubled."""
-        config, reference, task, base = self._config, self._reference, self._method.task, condition.learnt
-        waiting, is_full = condition.waiting, self._is_full(condition.waiting)
-        size = min(len(waiting), self._plan.batch)
-        has_doubled = len(waiting) >= max(2 * condition.measured, base.settled_frames / 2)
-        if self._credit < size or not (is_full or (has_doubled and reference.moments is not None)):
+        config, reference, reservoir, base = self._config, self._reference, condition.reservoir, condition.learnt
+        has_moments, is_full = reference.moments is not None, reservoir.is_full(self._plan.batch)
+        has_doubled = len(reservoir.waiting) >= max(2 * reservoir.measured, base.settled_frames / 2)
+        size = min(len(reservoir.waiting), self._plan.batch)
+        if self._credit < size or not (is_full or (has_doubled and has_moments)):
             return
-        places = np.linspace(0, len(waiting) - 1, size).round().astype(int).tolist()
-        chosen = [waiting[place] for place in places]
-        diversity = (effective_classes([each.found for each in chosen]) - 1) / (even_classes(size, task.info.classes) - 1)
-        diversity = 1.0 if task.dense else diversity
+        chosen = reservoir.sample(size)
+        diversity = self._diversity(chosen)
         step = is_full and self._plan.level == "gradients" and diversity >= config.least_diversity
-        if reference.moments is None:
-            step = step and condition.sign > 0
-        else:
+        if has_moments:
             step = step and condition.scenes >= config.step_scenes and (condition.is_open or condition.sign > 0.5)
-        measures = reference.is_borrowed and is_full and (reference.moments is None or not condition.sign)
-        if not (step or measures or reference.moments is not None):
+        else:
+            step = step and condition.sign > 0
+        measures = reference.is_borrowed and is_full and not (has_moments and condition.sign)
+        if not (step or measures or has_moments):
             return
         # A part of a batch stands for no more scenes than it holds, however many came before it.
         scenes = condition.scenes if is_full else min(condition.scenes, size)
@@ -175,7 +176,7 @@ class VariedStream:
         def job() -> Learnt | None:
             frames = joined(chosen)
             learnt = self._updater.measure(base, frames) if measures else base
-            if learnt is None or not (step or reference.moments is not None):
+            if learnt is None or not (step or has_moments):
                 return learnt
             return self._updater.learn(learnt, frames, scenes, diversity, step)
 
@@ -186,25 +187,38 @@ class VariedStream:
 
         if self._news.learn(job, commit):
             self._credit -= size
-            if is_full:
-                condition.waiting = [each for place, each in enumerate(waiting) if place not in places]
-            condition.measured = len(condition.waiting)
+            reservoir.remove(chosen if is_full else ())
 
     def state(self) -> dict[str, Array]:
-        reference = self._reference
-        state = self.condition.state(self._frozen)
-        state["reference"] = np.array([reference.uncertainty, self._gate.knows_camera], float)
+        reference, gate, conditions = self._reference, self._gate, self.conditions
+        state = {"varied": np.array([len(conditions), reference.uncertainty, gate.knows_camera, gate.experience], float)}
+        for index, condition in enumerate(conditions):
+            state |= saving.arrays_of(condition, f"varied{index}", self._frozen)
         if reference.is_borrowed and reference.moments is not None:
-            state["reference.moments"] = np.array(reference.moments)
+            state["varied.moments"] = np.array(reference.moments)
+        if waiting := self.condition.reservoir.waiting:
+            state |= {f"frames/{name}": frames for name, frames in joined(waiting).items()}
         return state
 
     def restore(self, state: Mapping[str, Array]) -> None:
-        reference, condition = self._reference, Condition(Profile(self._spread), self._updater.untaught())
-        condition.restore(migrated(state) if "figures" in state else state, self._method.engine.info, self._plan.batch)
-        uncertainty, knows_camera = state["reference"].tolist()
-        if uncertainty <= 0:
-            raise ValueError("it holds numbers that are out of range")
-        if "reference.moments" in state:
-            reference.borrow(Statistics(*state["reference.moments"].reshape(2, len(self._frozen[1].mean))), uncertainty)
-        self.condition, reference.uncertainty, self._gate.knows_camera = condition, uncertainty, bool(knows_camera)
-        condition.sign = self._gate.sign(condition)
+        """On a stream that has seen nothing yet."""
+        reference, gate = self._reference, self._gate
+        # Keys that a method does not know travel on from file to file, so they are read only while nothing is newer.
+        if "figures" in state and not state["varied0.figures"].any():
+            state = saving.migrated(state)
+        number, reference.uncertainty, knows_camera, gate.experience = state["varied"].tolist()
+        gate.knows_camera = bool(knows_camera)
+        if number < 1 or reference.uncertainty <= 0:
+            raise ValueError(saving.OUT_OF_RANGE)
+        if "varied.moments" in state:
+            moments = Statistics(*state["varied.moments"].reshape(2, len(self._frozen.statistics.mean)))
+            reference.borrow(moments, reference.uncertainty)
+        conditions = []
+        for index in range(min(int(number), 1 + self._config.remembered)):
+            conditions.append(condition := Condition(Profile(self._spread), self._updater.untaught()))
+            saving.resume(condition, f"varied{index}", state)
+            condition.sign = gate.sign(condition)
+        reservoir = conditions[0].reservoir
+        reservoir.waiting = saving.waiting_frames(state, self._method.engine.info, self._plan.batch - 1)
+        reservoir.measured = len(reservoir.waiting)
+        self._track(conditions)
