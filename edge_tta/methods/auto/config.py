@@ -31,6 +31,7 @@ class Config:
     least_diversity: float = 0.25  # of a batch's answers, for a step: 0 is one class, and 1 is all alike often
     learnt_share: float = 0.45  # of all frames, at most
     temperature: float = 1.4  # so that answers that are already sure still have something to teach
+    balance: float = 0.8  # the share of a class's lead among recent answers that is taken off its logit in the loss
     pull: float = 0.005  # towards the frozen values, for each 16 frames
     inherited: float = 0.75  # of one condition's change of values, by the next
     undoes_contrast: bool = True

@@ -49,6 +49,10 @@ class Comparisons:
             len(self._adapted) >= _ANSWERS // 2 and 1 / self.adapted_classes > 2 / self.frozen_classes + 0.15
         )
 
+    def renew(self) -> None:
+        """Something has gone wrong: let the next comparisons come sooner, and count for more."""
+        self.count = min(self.count, _ANSWERS)
+
     @property
     def answers(self) -> int:
         return len(self._adapted)

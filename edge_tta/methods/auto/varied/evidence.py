@@ -61,12 +61,12 @@ class Reference:
         # edge-tta 0.1 measured them under batch statistics: they tell a shift, but are not the frozen model's own.
         self.is_calibrated = "auto/frozen" in prepared
         self.is_borrowed = bool(norms) and not has_frames and not all(each.has_statistics for each in norms)
-        self.is_measured = has_frames or self.is_borrowed
         self.uncertainty = config.clean_uncertainty
         self.moments: Statistics | None = engine.source_statistics if norms and not self.is_borrowed else None
         if has_frames:
             self.moments = Statistics(prepared["auto/mean"], prepared["auto/var"]) if norms else None
-            self.uncertainty = self.usual(-math.log1p(-float(prepared["auto/doubt"].item())))
+            usual = self.usual(-math.log1p(-float(prepared["auto/doubt"].item())))
+            self.uncertainty = usual if self.is_calibrated or not norms else max(usual, self.uncertainty)
         self.basis = Basis(engine, (self.is_calibrated and self.moments) or engine.source_statistics)
 
     @staticmethod

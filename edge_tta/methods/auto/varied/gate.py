@@ -36,11 +36,11 @@ class Gate:
         config, reference, comparisons = self._config, self._reference, condition.comparisons
         moved = condition.scenes - condition.cuts
         # Footage of one camera shares that camera's look, which only a long run of it can tell from a shift.
-        scenes = condition.cuts + moved * (1 if self.knows_camera or self._task.dense else config.movement)
+        scenes = max(condition.cuts + moved * config.movement, moved * (self.knows_camera or self._task.dense))
         if not self._task.dense and comparisons.answers >= _ENOUGH_ANSWERS:
             scenes = min(scenes, config.class_scenes * max(comparisons.adapted_classes, comparisons.frozen_classes))
         scenes = max(min(scenes, condition.learnt.frames), 1) if self._is_experienced else 1
-        many = config.clean_divergence / (2 if reference.is_measured else 1)
+        many = config.clean_divergence / (2 if reference.is_calibrated or reference.is_borrowed else 1)
         return many + config.scene_divergence / scenes
 
     def sign(self, condition: Condition) -> float:
@@ -51,7 +51,7 @@ class Gate:
             error = math.sqrt(reference.uncertainty / max(condition.scenes, 1))
             return _clipped((excess - error) / reference.uncertainty) * self._is_experienced
         if reference.is_borrowed and excess <= 0:  # the borrowed moments may be the shifted ones
-            return 0.0
+            return self._overturning(condition)
         divergence = condition.learnt.divergence - self.clean_divergence(condition)
         return max(_clipped(divergence / self._config.plain_divergence), self._overturning(condition))
 
@@ -75,7 +75,7 @@ class Gate:
     def review(self, condition: Condition) -> None:
         config, comparisons = self._config, condition.comparisons
         condition.sign = self.sign(condition)
-        least = config.least_margin * (1 + condition.uncertainty)
+        least = config.least_margin * (1 + condition.uncertainty / 2)
         allowance = least if self._reference.moments is None else self._allowance(condition)
         # A model that is only guessing grows surer by guessing fewer classes, and that is no gain.
         lost = max(math.log(comparisons.frozen_classes / comparisons.adapted_classes), 0)
@@ -83,6 +83,8 @@ class Gate:
         evidence = comparisons.margin - lost + condition.sign * allowance - least
         error = comparisons.error(condition.scenes)
         # Without a sign of shift, nothing but the comparisons speaks for it, so they are held to more.
-        needed = -error if condition.is_open else (2 - 1.5 * condition.sign) * error
-        is_eligible = comparisons.count > 0 and (self._is_experienced or condition.sign > 0)
-        condition.is_open = is_eligible and evidence > needed
+        needed = -error if condition.is_open else (1.5 - condition.sign) * error
+        is_eligible = comparisons.count > 0 and (condition.sign > 0 or (self._is_experienced and condition.scenes >= 4))
+        was_open, condition.is_open = condition.is_open, is_eligible and evidence > needed
+        if was_open and not condition.is_open:
+            comparisons.renew()

@@ -13,6 +13,7 @@ from edge_tta_runtime.engine import Batch, Recording, Statistics
 from edge_tta_runtime.info import Array
 
 from ....tasks import Task
+from ....tasks.prediction import Prediction
 from ...base import Method
 from ...batches import count
 from ...losses import TINY, mean_over
@@ -25,6 +26,7 @@ _MEMORY = 64  # frames that the running statistics stand for, at most
 _BROAD = 128  # scenes, from which a stream is taken to cover the classes
 _PIXEL_SCENES = 8  # a mask holds many classes, so its frame counts for this many scenes
 _CONTENT_GAIN = 0.5  # the variance of `Contrast.log_gain` between clean scenes
+_PREDICTIONS = 256  # frames that the running mean prediction stands for; no batch is larger
 _BETAS = (0.5, 0.95)  # short, since a condition may last only a few dozen steps
 _EARLY_STEPS, _LATE_STEPS = 12, 200  # between which steps shrink, so that their noise averages out
 
@@ -74,6 +76,16 @@ def sharpening_gradient(task: Task, logits: Array) -> Array:
     centred = logits - logits.mean(axis=1, keepdims=True) if task.softmax else logits
     along = (gradient * centred).sum(axes, keepdims=True) / ((centred * centred).sum(axes, keepdims=True) + TINY)
     return gradient - along * centred
+
+
+def balanced(logits: Array, state: dict[str, Array], strength: float) -> Array:
+    """The logits, less a share of the logarithm of their running mean prediction, which is kept in `state`.
+
+    Sharpening favours whichever class is ahead. Where most answers are wrong, that ends with one class for everything.
+    """
+    even, rate = 1 / logits.shape[1], len(logits) / _PREDICTIONS
+    mean = state["prediction"] = (1 - rate) * state.get("prediction", even) + rate * Prediction(logits).p.mean(axis=0)
+    return logits - np.float32(strength) * np.log(mean + even / 5)
 
 
 def _mixed(old: Statistics, new: Statistics, rate: float) -> Statistics:
@@ -155,7 +167,7 @@ class Updater:
         if size >= 8 and max(divergence, earlier) > 1.6 * min(divergence, earlier) + self._config.clean_divergence / 2:
             learnt = replace(learnt, settled_frames=min(learnt.settled_frames, size / 4))  # a change that went unseen
         if step:
-            if (stepped := self._stepped(learnt, values, recording)) is None:
+            if (stepped := self._stepped(learnt, values, recording, diversity)) is None:
                 return None
             values, learnt = stepped[0], replace(learnt, optimiser=stepped[1])
         values, used = basis.outward(Weights(values, recording.used))
@@ -169,9 +181,12 @@ class Updater:
             contrast=contrast,
         )
 
-    def _stepped(self, learnt: Learnt, values: Array, recording: Recording) -> tuple[Array, dict[str, Array]] | None:
+    def _stepped(self, learnt: Learnt, values: Array, recording: Recording, diversity: float) -> tuple[Array, dict[str, Array]] | None:
         config, basis, state = self._config, self._reference.basis, dict(learnt.optimiser)
-        slope = sharpening_gradient(self._method.task, recording.outputs["logits"] / config.temperature)
+        task, logits = self._method.task, recording.outputs["logits"] / config.temperature
+        if task.softmax and not task.dense:
+            logits = balanced(logits, state, config.balance * min(diversity, 1))
+        slope = sharpening_gradient(task, logits)
         lr = self._method.options.lr * learnt.rate
         if self._reference.moments is None:
             # Batch statistics cancel a push that all frames share. Left in, it ends with one class for everything.

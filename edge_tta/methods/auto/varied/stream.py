@@ -82,7 +82,7 @@ class VariedStream:
         """A new condition, after taking from the one that has ended what it showed of clean input."""
         reference, moments, usual = self._reference, old.learnt.moments, Reference.usual(old.uncertainty)
         if old.scenes >= _ENOUGH_SCENES:
-            self._gate.knows_camera |= not old.sign
+            self._gate.knows_camera |= old.sign < 0.5 and not old.is_open
             if moments is not None and (reference.moments is None or usual < reference.uncertainty):
                 reference.borrow(moments, usual)
             elif reference.moments is None:

@@ -1,15 +1,19 @@
-"""`auto` on whole streams, with a network that has really been trained."""
+"""`auto` on streams of many different frames, with a network that has really been trained."""
 
+import copy
 import gc
 import tracemalloc
 from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
 import edge_tta
 import stripes
 from edge_tta.evaluation import shifts
+from edge_tta.evaluation.camera import belt
+from edge_tta.methods.auto.statistics import Weights
 from edge_tta_runtime.errors import InputError
 
 DESCRIPTION = {"size": stripes.SIZE, "mean": stripes.MEAN, "std": stripes.STD}
@@ -78,15 +82,50 @@ def test_a_condition_that_returns_is_recalled(auto):
     assert "seen before" in [e["message"] for e in auto.report()["events"] if e["kind"] == "change"][-1]
 
 
-def test_a_fixed_camera_gains_from_its_one_scene_without_a_gradient_step(auto, frozen):
-    scores = []
-    for index in range(12):
-        auto.reset()
-        shot, labels = held(FAINT[index : index + 1], 40), np.repeat(LABELS[index], 40)
-        scores.append([accuracy(adapter, shot, labels) for adapter in (auto, frozen)])
-    adapted, unadapted = np.mean(scores, axis=0)
-    assert adapted > unadapted + 0.3
-    assert auto.report()["updates"] == 0
+def riding(images):
+    """The frames of a belt that carries the images past, and which of them have one in the middle."""
+    _, scored, views = zip(*belt.ride(range(len(images)), images.__getitem__, np.random.default_rng(0)), strict=True)
+    return np.array(views), np.array(scored)
+
+
+@pytest.mark.parametrize("static", [0, 150], ids=["plain", "under a glare that stays put"])
+def test_things_riding_past_with_no_cut_are_learnt_from(auto, frozen, static):
+    (views, scored), labels = riding(CLEAN[:140]), np.repeat(LABELS[:140], belt.FRAMES_EACH)
+    onset, glare = 30 * belt.FRAMES_EACH, static * np.linspace(0, 0.2, stripes.SIZE)[:, None, None]
+    views[onset:] = 0.15 * views[onset:] + 100 + glare
+    ours, theirs = (logits(adapter, views).argmax(axis=1) for adapter in (auto, frozen))
+    np.testing.assert_array_equal(ours[:onset], theirs[:onset])
+    late = scored & (np.arange(len(views)) > 2 * onset)
+    assert (ours == labels)[late].mean() > (theirs == labels)[late].mean() + 0.25
+    assert auto.report()["updates"] > 0
+    assert events(auto).count("change") == 1
+
+
+@pytest.mark.parametrize("order", ["each class in turn", "19 in 20 of one class"])
+def test_a_true_run_of_one_class_is_no_shift_and_no_collapse(auto, frozen, order):
+    common, rare = np.resize(np.flatnonzero(LABELS == 2), 400), np.flatnonzero(LABELS != 2)[:400]
+    line = np.where(np.arange(400) % 20, common, rare)
+    frames = CLEAN[np.argsort(LABELS, kind="stable") if order == "each class in turn" else line]
+    np.testing.assert_allclose(logits(auto, frames), logits(frozen, frames), atol=1e-4)
+    assert not {"shift", "recovery"} & set(events(auto))
+
+
+def test_a_run_of_one_class_under_a_shift_keeps_what_was_learnt(auto, frozen):
+    logits(auto, FAINT[:300])
+    run = 300 + np.flatnonzero(LABELS[300:] == 4)
+    assert accuracy(auto, FAINT[run], LABELS[run]) > 0.7
+    assert "recovery" not in events(auto)
+
+
+def test_a_few_views_that_take_turns_get_the_frozen_answers(auto, frozen):
+    views = np.array([shifts.apply("contrast", image, 0.5) for image in CLEAN[:5]])
+    frames = held(np.tile(views, (80, 1, 1, 1)), 1)
+    np.testing.assert_allclose(logits(auto, frames), logits(frozen, frames), atol=1e-4)
+
+
+def test_a_few_odd_frames_are_not_reported_as_a_change(auto):
+    logits(auto, np.concatenate([CLEAN[:150], FAINT[150:154], CLEAN[154:250]]))
+    assert not events(auto)
 
 
 def test_a_subject_that_moves_before_a_camera_gets_the_frozen_answers(auto, frozen):
@@ -113,7 +152,7 @@ def test_bad_frames_are_reported_and_teach_nothing(auto, fault):
     }[fault]
     before = auto.method.state()
     logits(auto, bad)
-    for key in ("values.offset", "adapted"):
+    for key in ("values.varied0", "varied0.statistics"):
         np.testing.assert_array_equal(auto.method.state()[key], before[key])
     assert [fault in e["message"] for e in auto.report()["events"] if e["kind"] == "bad_frame"] == [True]
 
@@ -121,10 +160,10 @@ def test_bad_frames_are_reported_and_teach_nothing(auto, fault):
 @pytest.mark.parametrize("poison", [50.0, np.nan])
 def test_a_collapsed_model_is_dropped_and_learnt_again(auto, poison):
     logits(auto, FAINT[:200])
-    condition = auto.method._tracker.current
-    values = condition.learnt.values.copy()
+    condition = auto.method._varied.condition
+    values, statistics = copy.deepcopy(condition.learnt.weights)
     values[-24:] += poison * (np.arange(24) == 3)  # one feature swamps the classifier
-    condition.learnt = replace(condition.learnt, values=values)
+    condition.learnt = replace(condition.learnt, weights=Weights(values, statistics))
     assert np.isfinite(logits(auto, FAINT[200:500])).all()
     assert "recovery" in events(auto)
     assert accuracy(auto, FAINT[500:], LABELS[500:]) > 0.8
@@ -146,11 +185,20 @@ def test_a_saved_state_answers_at_once_as_the_saver_would(auto, bundle, tmp_path
         np.testing.assert_allclose(resumed(FAINT[200]).logits, auto(FAINT[200]).logits, atol=1e-4)
 
 
-@pytest.mark.parametrize("key", ["adapted", "profile", "contrast", "trials", "frames/image"])
+def test_a_condition_from_before_a_restart_is_resumed(auto, bundle, frozen, tmp_path):
+    for frames in (FAINT[:300], CLEAN[:150]):
+        logits(auto, frames)
+    auto.save_state(tmp_path / "camera.state")
+    with edge_tta.load(bundle, threads=1, adapt_budget=0) as resumed:
+        resumed.load_state(tmp_path / "camera.state")
+        assert accuracy(resumed, FAINT[300:360], LABELS[300:]) > accuracy(frozen, FAINT[300:360], LABELS[300:]) + 0.3
+
+
+@pytest.mark.parametrize("key", ["statistics", "profile", "contrast", "comparisons", "figures", "frames/"])
 def test_a_state_of_the_wrong_shape_is_refused(auto, key):
     logits(auto, FAINT[:10])
     state = auto.method.state()
-    key = next(name for name in state if name.startswith(key.split("/")[0]))
+    key = next(name for name in state if key in name)
     with pytest.raises(ValueError, match=r"shape|unpack"):
         auto.method.restore(state | {key: state[key][..., :-1]})
 
@@ -159,7 +207,7 @@ def test_a_state_of_the_wrong_shape_is_refused(auto, key):
 def test_statistics_alone_and_background_learning_gain_too(bundle, frozen, options):
     with edge_tta.load(bundle, threads=1, **options) as adapter:
         logits(adapter, FAINT[:100])
-        adapter._learner.wait()
+        adapter._runtime.scheduler.wait()
         assert accuracy(adapter, FAINT) > accuracy(frozen, FAINT) + 0.3
 
 
@@ -181,13 +229,62 @@ def test_memory_stays_flat_while_conditions_come_and_go(auto):
     assert sizes[2] - sizes[1] < 128 << 10
 
 
+@pytest.fixture(scope="module")
+def fine_tuned():
+    """The same function, under stored statistics that are not those of its input, as after training a new head."""
+    network, rng = copy.deepcopy(stripes.network()), torch.Generator().manual_seed(0)
+    with torch.no_grad():
+        for norm in (layer for layer in network if isinstance(layer, torch.nn.BatchNorm2d)):
+            spread = (norm.running_var + norm.eps).sqrt()
+            offset, stretch = torch.randn((2, len(spread)), generator=rng)
+            stretch = (0.7 * stretch).exp()
+            norm.bias += norm.weight * offset
+            norm.weight *= stretch
+            norm.running_mean += offset * spread
+            norm.running_var.copy_((spread * stretch) ** 2 - norm.eps)
+    return network
+
+
+@pytest.mark.parametrize("calibrate", [None, CLEAN[400:]], ids=["plain", "calibrated"])
+def test_a_model_whose_stored_statistics_are_not_its_own_comes_to_no_harm(fine_tuned, frozen, calibrate):
+    with edge_tta.wrap(fine_tuned, threads=1, calibrate=calibrate, **DESCRIPTION) as adapter:
+        assert (logits(adapter, CLEAN[:400]).argmax(axis=1) != frozen(CLEAN[:400]).class_id).mean() <= 0.02
+        gain = accuracy(adapter, FAINT[:300]) - accuracy(frozen, FAINT[:300])
+    assert gain > (-0.02 if calibrate is None else 0.3)
+
+
+@pytest.mark.parametrize("calibrated", [True, False], ids=["calibrated", "after clean frames"])
+def test_a_network_whose_norms_were_folded_away_gains_too(frozen, tmp_path, calibrated):
+    layers = list(stripes.network())
+    for place in (6, 3, 0):
+        layers[place : place + 2] = [torch.nn.utils.fuse_conv_bn_eval(*layers[place : place + 2])]
+    calibrate = CLEAN[400:] if calibrated else None
+    edge_tta.export(torch.nn.Sequential(*layers).eval(), tmp_path / "m.etta", calibrate=calibrate, **DESCRIPTION)
+    with edge_tta.load(tmp_path / "m.etta", threads=1) as adapter:
+        logits(adapter, CLEAN[: 0 if calibrated else 100])
+        assert accuracy(adapter, FAINT[:300]) > accuracy(frozen, FAINT[:300]) + 0.3
+
+
 def test_calibration_makes_its_images_the_meaning_of_clean(tmp_path):
     edge_tta.export(stripes.network(), tmp_path / "m.etta", calibrate=FAINT[:128], **DESCRIPTION)
     with edge_tta.load(tmp_path / "m.etta", threads=1) as adapter:
-        logits(adapter, FAINT[128:200])
-        assert adapter.method._gate.benefit < 0
-        logits(adapter, NOISY[:100])
-        assert adapter.method._gate.benefit > 0
+        assert not any(adapter(frame).adapted for frame in FAINT[128:300])
+
+
+class WithMicrophone(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.eyes, self.ears = stripes.network(), torch.nn.Linear(64, stripes.CLASSES, bias=False)
+
+    def forward(self, image, audio):
+        return self.eyes(image) + self.ears(audio)
+
+
+def test_a_silent_microphone_does_not_stop_learning(frozen):
+    inputs = {"image": DESCRIPTION, "audio": (64,)}
+    with edge_tta.wrap(WithMicrophone().eval(), threads=1, inputs=inputs) as adapter:
+        frames = [{"image": image, "audio": np.zeros(64, np.float32)} for image in FAINT[:200]]
+        assert accuracy(adapter, frames) > accuracy(frozen, FAINT[:200]) + 0.3
 
 
 def test_a_network_without_batch_norm_learns_once_it_is_less_sure_than_when_calibrated():
