@@ -92,7 +92,9 @@ def summary(rows, given, frozen, adapted):
         chosen = (rows["condition"] == name) & rows["scored"]
         ours, theirs = (100.0 * (side == rows["label"])[chosen] for side in (given, frozen))
         gains.append((theirs.mean(), (ours - theirs).mean()))
-        variances.append(np.square(np.bincount(rows["unit"][chosen], ours - theirs - gains[-1][1])).sum() / len(ours) ** 2)
+        variances.append(
+            np.square(np.bincount(rows["unit"][chosen], ours - theirs - gains[-1][1])).sum() / len(ours) ** 2
+        )
         changed = f", {(given != frozen)[chosen].mean():.1%} changed" * (name == "clean")
         cells.append(f"{name[:7]} {gains[-1][0]:.0f} {gains[-1][1]:+.1f} ({adapted[chosen].mean():.0%}{changed})")
     base, gain = np.mean(gains, axis=0)

@@ -50,5 +50,6 @@ class Config:
     class_scenes: float = 3  # what a run of one class is worth, however long it is
     lost_classes: float = 1  # the weight of classes that the adapted model no longer gives
     regained_classes: float = 1  # and of those that only it gives
+    least_changed: float = 0.3  # the share of answers that must change for any doubt to be allowed for; twice for all
     doubt_allowance: float = 0.4  # at most, for the frozen model's uncertainty beyond the usual
-    trusted_allowance: float = 0.3  # where divergence from the clean statistics can only be a shift
+    trusted_allowance: float = 0.3  # where the frozen model's confidence says little: once overturned, and in masks

@@ -27,6 +27,7 @@ class Comparisons:
         self._frozen: deque[Hashable] = deque(maxlen=_ANSWERS)
         self._adapted: deque[Hashable] = deque(maxlen=_ANSWERS)
         self.frozen_classes = self.adapted_classes = 1.0  # in effect, among the latest answers
+        self.changed = 0.0  # the share of answers on which the two differ
         self.overturned = 0.0  # the frozen model's mean confidence in answers that the adapted one does not give
         self.has_collapsed = False
 
@@ -40,7 +41,9 @@ class Comparisons:
         rate = 2 / (self.count + 1)
         self.margin += rate * (margin - self.margin)
         self._square += rate * (margin**2 - self._square)
-        self.overturned += rate * ((frozen.found != adapted.found) * math.exp(-frozen.uncertainty) - self.overturned)
+        differ = frozen.found != adapted.found
+        self.changed += rate * (differ - self.changed)
+        self.overturned += rate * (differ * math.exp(-frozen.uncertainty) - self.overturned)
         self._frozen.append(frozen.found)
         self._adapted.append(adapted.found)
         self.frozen_classes, self.adapted_classes = map(effective_classes, (self._frozen, self._adapted))
@@ -72,9 +75,9 @@ class Comparisons:
         return max(math.log(self.adapted_classes / least), 0.0)
 
     def as_array(self) -> Array:
-        return np.array([self.count, self.margin, self._square, self.overturned])
+        return np.array([self.count, self.margin, self._square, self.changed, self.overturned])
 
     def resume(self, saved: Array) -> None:
         if not (np.abs(saved) <= _MEMORY).all() or saved[0] < 0:  # a count, and means of margins that were clipped
             raise ValueError("its comparisons are impossible")
-        self.count, self.margin, self._square, self.overturned = saved.tolist()
+        self.count, self.margin, self._square, self.changed, self.overturned = saved.tolist()

@@ -82,7 +82,9 @@ class Reference:
             return 0.0
         parts = (*measured, *self.moments, self.basis.epsilon)
         mean, var, clean_mean, clean_var, epsilon = (part[: self._widths.sum()] for part in parts)
-        gaps = (mean - clean_mean) ** 2 / (clean_var + epsilon) + np.log((var + epsilon) / (clean_var + epsilon)) ** 2 / 2
+        gaps = (mean - clean_mean) ** 2 / (clean_var + epsilon) + np.log(
+            (var + epsilon) / (clean_var + epsilon)
+        ) ** 2 / 2
         return float((np.add.reduceat(np.minimum(gaps, 1), self._widths.cumsum() - self._widths) / self._widths).mean())
 
 

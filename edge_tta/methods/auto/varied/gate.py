@@ -64,19 +64,25 @@ class Gate:
         excess = comparisons.overturned - self._config.overturned - 0.5 / math.sqrt(comparisons.count)
         return _clipped(excess / _OVERTURNING_RANGE)
 
-    def _allowance(self, condition: Condition) -> float:
-        """New statistics take away false confidence, so under a shift they are excused some loss of it."""
-        config, reference = self._config, self._reference
-        trust = 1 if reference.is_calibrated or self._task.dense else self._overturning(condition)
+    def _allowance(self, condition: Condition, least: float) -> float:
+        """New statistics take away false confidence, so under a shift they are excused some loss of it.
+
+        That needs a sign that the frozen model is failing. While the two mostly agree, it is not.
+        """
+        config, reference, comparisons = self._config, self._reference, condition.comparisons
+        if reference.moments is None:
+            return least
         doubt = min(max(condition.uncertainty - reference.uncertainty, 0), config.doubt_allowance)
-        regained = condition.comparisons.regained_classes(self._task.info.classes, math.exp(-condition.uncertainty))
-        return config.trusted_allowance * trust + doubt + config.regained_classes * regained
+        doubt *= _clipped(comparisons.changed / config.least_changed - 1)
+        regained = comparisons.regained_classes(self._task.info.classes, math.exp(-condition.uncertainty))
+        distrust = config.trusted_allowance * (1 if self._task.dense else self._overturning(condition))
+        return least * reference.is_calibrated + doubt + config.regained_classes * regained + distrust
 
     def review(self, condition: Condition) -> None:
         config, comparisons = self._config, condition.comparisons
         condition.sign = self.sign(condition)
         least = config.least_margin * (1 + condition.uncertainty / 2)
-        allowance = least if self._reference.moments is None else self._allowance(condition)
+        allowance = self._allowance(condition, least)
         # A model that is only guessing grows surer by guessing fewer classes, and that is no gain.
         lost = max(math.log(comparisons.frozen_classes / comparisons.adapted_classes), 0)
         lost *= config.lost_classes * (1 - condition.adapted_confidence)

@@ -181,7 +181,9 @@ class Updater:
             contrast=contrast,
         )
 
-    def _stepped(self, learnt: Learnt, values: Array, recording: Recording, diversity: float) -> tuple[Array, dict[str, Array]] | None:
+    def _stepped(
+        self, learnt: Learnt, values: Array, recording: Recording, diversity: float
+    ) -> tuple[Array, dict[str, Array]] | None:
         config, basis, state = self._config, self._reference.basis, dict(learnt.optimiser)
         task, logits = self._method.task, recording.outputs["logits"] / config.temperature
         if task.softmax and not task.dense:

@@ -36,7 +36,9 @@ def arrays_of(condition: Condition, name: str, frozen: Weights) -> dict[str, Arr
 def resume(condition: Condition, name: str, state: Mapping[str, Array]) -> None:
     """On a condition that has learnt nothing yet."""
     learnt, profile, figures = condition.learnt, condition.profile, state[f"{name}.figures"]
-    frames, condition.scenes, condition.cuts, answers, age, divergence, condition.uncertainty, is_open = figures.tolist()
+    frames, condition.scenes, condition.cuts, answers, age, divergence, condition.uncertainty, is_open = (
+        figures.tolist()
+    )
     condition.answers, condition.frames, condition.is_open = int(answers), int(age), bool(is_open)
     profile.mean, profile.var, scenes = state[f"{name}.profile"].reshape(3, len(profile.mean))
     profile.scenes = float(scenes[0])
@@ -77,6 +79,6 @@ def migrated(state: Mapping[str, Array]) -> dict[str, Array]:
         "varied0.statistics": state["adapted"],
         "varied0.figures": np.array([frames, scenes, scenes, doubts, age, divergence, uncertainty, is_open], float),
         "varied0.profile": state["profile"],
-        "varied0.comparisons": np.array([comparisons, margin, square, 0]),
+        "varied0.comparisons": np.array([comparisons, margin, square, is_open, 0]),
         "varied0.contrast": state.get("contrast", state["varied0.contrast"]),
     }

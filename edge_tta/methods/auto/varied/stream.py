@@ -191,7 +191,9 @@ class VariedStream:
 
     def state(self) -> dict[str, Array]:
         reference, gate, conditions = self._reference, self._gate, self.conditions
-        state = {"varied": np.array([len(conditions), reference.uncertainty, gate.knows_camera, gate.experience], float)}
+        state = {
+            "varied": np.array([len(conditions), reference.uncertainty, gate.knows_camera, gate.experience], float)
+        }
         for index, condition in enumerate(conditions):
             state |= saving.arrays_of(condition, f"varied{index}", self._frozen)
         if reference.is_borrowed and reference.moments is not None:
