@@ -3,8 +3,8 @@
     python -m benchmarks.accuracy.adaptation IMAGES CACHE MODEL.etta... --streams shuffled/usual/640 belt/usual/2400
 
 `recordings.py` says how streams are named. They are fed one frame at a time, with two savings. The frames and the
-frozen model's logits are kept in CACHE. And where an image is held for a shot, its first frame is answered for all, once
-for each set of weights; the method still sees, and learns from, every frame. Published methods get batches of 64.
+frozen model's logits are kept in CACHE. And where an image is held for a shot, its first frame is answered for all,
+once for each set of weights; the method still sees, and learns from, every frame. Published methods get batches of 64.
 """
 
 from __future__ import annotations

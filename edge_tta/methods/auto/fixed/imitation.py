@@ -10,19 +10,7 @@ import numpy as np
 
 from edge_tta_runtime.info import Array
 
-from .pictures import (
-    SPECK,
-    aligned,
-    around,
-    blurred,
-    cell_means,
-    compressed,
-    grey,
-    median,
-    resized,
-    stands_out,
-    to_bytes,
-)
+from .pictures import SPECK, aligned, around, blurred, cell_means, compressed, grey, median, resized, stands_out, to_bytes
 
 NOISES = 3  # samples of the camera's noise
 _CELLS = 20  # along the longer side: the resolution of the gain and the veil

@@ -128,17 +128,11 @@ def collage(pictures: Sequence[Array], rng: np.random.Generator) -> Array:
     size, channels = np.array(result.shape[:2]), result.shape[2]
     for largest in np.geomspace(0.7, 0.08, 40):
         shape = np.maximum(size * largest * rng.uniform(0.3, 1, 2), 2).astype(int)
-        scrap = _scrap(pictures, shape, rng.uniform(0.7, 2.5), rng)[
-            :: rng.choice([-1, 1]), :, rng.permutation(channels)
-        ]
+        scrap = _scrap(pictures, shape, rng.uniform(0.7, 2.5), rng)[:: rng.choice([-1, 1]), :, rng.permutation(channels)]
         contrast = rng.uniform(0.7, 1.5)
         offset = rng.uniform(40, 200) + rng.normal(0, 15, channels) - contrast * scrap[::4, ::4].mean(axis=(0, 1))
         scrap = to_bytes(scrap * np.float32(contrast) + offset.astype(np.float32))
         down, across = (np.abs(np.linspace(-1, 1, side, dtype=np.float32)) ** rng.uniform(1, 5) for side in shape)
         row, column = rng.integers(size - shape + 1)
-        np.copyto(
-            result[row : row + shape[0], column : column + shape[1]],
-            scrap,
-            where=(down[:, None] + across < 1)[..., None],
-        )
+        np.copyto(result[row : row + shape[0], column : column + shape[1]], scrap, where=(down[:, None] + across < 1)[..., None])
     return result

@@ -134,7 +134,5 @@ class Rehearsal:
             marks = self.examine(weights)
             best = min(best, marks, key=lambda each: each.loss)
             yield (weights, marks) if best is marks else None
-            if marks.loss > (1 - config.least_progress) * earlier.loss and (
-                step > config.round_steps or start is known
-            ):
+            if marks.loss > (1 - config.least_progress) * earlier.loss and (step > config.round_steps or start is known):
                 return

@@ -39,7 +39,7 @@ class Profile:
         return (signature - self.mean) / np.sqrt(self.var * (1 / scenes + 1 / max(self.scenes, 1)))
 
     def misfit(self, signature: Array, scenes: float) -> float:
-        """Minus the log likelihood of the mean signature of some scenes, up to a constant; infinite if it is not near."""
+        """Minus the log likelihood of some scenes' mean signature, up to a constant; infinite if it is not near."""
         squares = self.surprise(signature, scenes) ** 2
         if squares.max() >= _NEAR**2 or squares.mean() >= 2.5:
             return math.inf
@@ -68,7 +68,7 @@ class Alarm:
         self.level = float(self._sums.max()) / min(2 + math.log2(max(self.scenes, 2)), 7.5)
 
     def since_change(self) -> tuple[Array, float]:
-        """The mean signature since the change, less the first, which may be of either side; and how many scenes it is."""
+        """The mean signature since the change, less the first, which may be of either side; and its scenes."""
         length = int(np.take(self._lengths, np.argmax(self._sums)))
         signatures, weights = zip(*list(self._recent)[-max(1, length - 1) :], strict=True)
         return np.mean(signatures, axis=0), max(1.0, sum(weights))

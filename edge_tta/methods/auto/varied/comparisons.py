@@ -13,7 +13,7 @@ from edge_tta_runtime.info import Array
 from .evidence import Answer, effective_classes, even_classes
 
 _MEMORY = 128  # comparisons
-_ANSWERS = 32
+_ANSWERS, _CHECKS = 32, 8
 _MOST_MARGIN = 2.0  # nats; one frame never counts for more
 
 
@@ -29,7 +29,8 @@ class Comparisons:
         self.frozen_classes = self.adapted_classes = 1.0  # in effect, among the latest answers
         self.changed = 0.0  # the share of answers on which the two differ
         self.overturned = 0.0  # the frozen model's mean confidence in answers that the adapted one does not give
-        self.has_collapsed = False
+        self._checks: deque[bool] = deque(maxlen=_CHECKS)
+        self._checked_at, self.has_collapsed = 0.0, False
 
     def add(self, frozen: Answer, adapted: Answer) -> None:
         if math.isnan(adapted.uncertainty):
@@ -47,10 +48,16 @@ class Comparisons:
         self._frozen.append(frozen.found)
         self._adapted.append(adapted.found)
         self.frozen_classes, self.adapted_classes = map(effective_classes, (self._frozen, self._adapted))
-        # A true run of one class is no collapse, since the frozen model gives that class too.
-        self.has_collapsed = (
-            len(self._adapted) >= _ANSWERS // 2 and 1 / self.adapted_classes > 2 / self.frozen_classes + 0.15
-        )
+
+    def suspects(self, adapted: Answer, scenes: float) -> bool:
+        """Whether this is the answer that the adapted model gives to most frames, in a scene not yet checked."""
+        return scenes >= self._checked_at + 1 and self._adapted.count(adapted.found) >= _ANSWERS / 2
+
+    def check(self, adapted: Answer, unstepped: Answer, scenes: float) -> None:
+        """In a true run of one class, the model gives that class without its steps too. The frozen one may not."""
+        self._checks.append(adapted.found == unstepped.found)
+        self._checked_at = scenes
+        self.has_collapsed = len(self._checks) == _CHECKS and sum(self._checks) <= _CHECKS / 4
 
     def renew(self) -> None:
         """Something has gone wrong: let the next comparisons come sooner, and count for more."""

@@ -112,7 +112,7 @@ class Updater:
 
     def unstepped(self, learnt: Learnt) -> Learnt:
         """Back to the frozen values, to try again with more care. The next batch replaces the statistics."""
-        return replace(learnt, weights=self._frozen, optimiser={}, rate=learnt.rate / 2, settled_frames=0)
+        return replace(learnt, weights=self._frozen, optimiser={}, rate=learnt.rate / 2, frames=0, settled_frames=0)
 
     def _shares(self, scenes: float, diversity: float) -> Array:
         """The batch's share of each layer's statistics. Deep layers respond to content, so they wait for variety."""

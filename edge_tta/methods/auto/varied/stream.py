@@ -61,9 +61,14 @@ class VariedStream:
         return self._tracker.current
 
     @property
-    def conditions(self) -> list[Condition]:
+    def _conditions(self) -> list[Condition]:
         """The present one, and then those that are remembered."""
         return [self.condition, *self._tracker.earlier]
+
+    def remembered(self) -> list[tuple[str, Array, Statistics]]:
+        """For `Method.conditions`."""
+        adapted = (each for each in self._conditions if each.is_open)
+        return [(f"varied frames, {each.scenes:.0f} scenes", *each.learnt.weights) for each in adapted]
 
     def weights(self, seen: Glance, is_sound: bool, is_fixed: bool) -> Weights | None:
         """The adapted model, if it is to answer this frame."""
@@ -109,26 +114,28 @@ class VariedStream:
         if len(condition.reservoir.waiting) > condition.reservoir.measured:
             self._pass(condition)
 
+    def _answer(self, frame: Batch, weights: Weights) -> Answer:
+        return Answer.of(self._method.task, self._method.engine.predict(frame, *weights)["logits"][0])
+
     def _compare(self, frame: Batch, given: Answer, is_adapted: bool) -> None:
         """Have the other model answer too: at every keyframe at first, and less often as the verdict firms."""
         condition, comparisons = self.condition, self.condition.comparisons
-        has_failed = condition.is_open and not is_adapted
+        weights, has_failed = condition.learnt.weights, condition.is_open and not is_adapted
         if condition.learnt.frames and (has_failed or self._since_comparison > comparisons.count // 8):
             self._since_comparison = 0
-            logits = self._method.engine.predict(frame, *(self._frozen if is_adapted else condition.learnt.weights))
-            other = Answer.of(self._method.task, logits["logits"][0])
+            other = self._answer(frame, self._frozen if is_adapted else weights)
             frozen, adapted = (other, given) if is_adapted else (given, other)
             if math.isfinite(frozen.uncertainty):
                 condition.note_frozen(frozen.uncertainty)
                 comparisons.add(frozen, adapted)
+            if weights.values is not self._frozen.values and comparisons.suspects(adapted, condition.scenes):
+                unstepped = self._answer(frame, weights._replace(values=self._frozen.values))
+                comparisons.check(adapted, unstepped, condition.scenes)
         elif not is_adapted:
             condition.note_frozen(given.uncertainty)
         if comparisons.has_collapsed:
-            was_in_use = condition.is_open or condition.learnt.optimiser
-            if was_in_use:
-                self._method.context.event("recovery", "the adapted model had collapsed; its steps were undone")
-            if was_in_use or condition.learnt.weights.values is not self._frozen.values:
-                condition.learnt, condition.comparisons = self._updater.unstepped(condition.learnt), Comparisons()
+            self._method.context.event("recovery", "the adapted model had collapsed; its gradient steps were undone")
+            condition.learnt, condition.comparisons = self._updater.unstepped(condition.learnt), Comparisons()
         self._gate.review(condition)
 
     def _admit(self, frame: Batch, seen: Glance, keyframe: Keyframe, given: Answer) -> None:
@@ -190,7 +197,7 @@ class VariedStream:
             reservoir.remove(chosen if is_full else ())
 
     def state(self) -> dict[str, Array]:
-        reference, gate, conditions = self._reference, self._gate, self.conditions
+        reference, gate, conditions = self._reference, self._gate, self._conditions
         state = {
             "varied": np.array([len(conditions), reference.uncertainty, gate.knows_camera, gate.experience], float)
         }
