@@ -173,7 +173,7 @@ class Feed:
         held = {name: source.decoder_bytes for name, source in self.sources.items()}
 
         def reserve(name: str, size: int) -> None:
-            self._need(sum({**held, name: size}.values()), f"a larger frame came from {self.sources[name].name}")
+            self._need(sum({**held, name: size}.values()), f"a larger frame came from {self.sources[name].current}")
             held[name] = size
 
         for name, source in self.sources.items():

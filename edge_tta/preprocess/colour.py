@@ -72,7 +72,7 @@ def _srgb(light: Array) -> Array:
     return 255 * np.where(light < 0.0031308, 12.92 * light, 1.055 * light ** (1 / 2.4) - 0.055)
 
 
-_LIGHTS = {_PQ: _pq_light, _HLG: _hlg_light, _LINEAR: np.asarray}
+_LIGHTS: dict[int, Callable[[Array], Array]] = {_PQ: _pq_light, _HLG: _hlg_light, _LINEAR: np.asarray}
 
 
 def _looked_up(table: Array, signal: Array) -> Array:
@@ -107,7 +107,7 @@ def _constant_luminance(shares: tuple[float, float], transfer: int, then: Shade 
     (red, blue), peak = shares, lights[-1]
 
     def encoded(light: Array | float) -> Array:
-        return np.interp(light, lights, steps)
+        return np.asarray(np.interp(light, lights, steps))
 
     def restored(luma: Array, difference: Array, share: float) -> Array:
         return luma + 2 * difference * np.where(difference > 0, 1 - encoded(share * peak), encoded((1 - share) * peak))

@@ -69,6 +69,10 @@ def copy_bytes_per_pixel(described: VideoFormat) -> float:
     return 0.0 if name == described.name else type(described)(name).padded_bits_per_pixel / 8
 
 
+def has_alpha(described: VideoFormat) -> bool:
+    return described.has_palette or len(described.components) in (2, 4)
+
+
 def _samples(frame: VideoFrame, layout: _Layout) -> dict[str, tuple[Array, int, int]]:
     """Each kind of sample, as a view that keeps its plane alive. Rows may run backwards, so it is made by address."""
     found, size = {}, 1 + (layout.bits > 8)
@@ -102,6 +106,10 @@ class Picture:
         self.width, self.height, self.bits = frame.width, frame.height, layout.bits
         samples = _samples(frame, layout)
         self._alpha = samples.get("a")
+        if self._alpha is not None:
+            alpha = self._alpha[0]
+            if alpha.min() == 2**self.bits - 1 or (own.name == "bgra" and not alpha.any()):  # Windows pads with zeros
+                self._alpha = None
         self._arrays = [samples[letter] for letter in "yuvrgb" if letter in samples]
         if "u" not in samples:
             tags = tags._replace(matrix=colour.RGB, is_full_range=True)

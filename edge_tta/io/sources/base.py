@@ -64,6 +64,7 @@ class Source(ABC):
 
     def __init__(self, name: str, spec: Input, reading: Reading) -> None:
         self.name, self.spec, self.reading = name, spec, reading
+        self.current = name  # of a folder, the file that is being read
         self.count = 0  # the next frame's number: it counts those that are strided over or damaged too
         self.skipped = self.dropped = self.reconnections = 0
         self.left_out: collections.Counter[str] = collections.Counter()  # files that were passed over, by reason

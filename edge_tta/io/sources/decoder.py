@@ -110,7 +110,9 @@ class Decoder:
         is_intra = self._stream.codec_context.codec.intra_only or self._codec == "png"
         header = headers.typical(self._codec, width, height, pixel_bytes, is_intra)
         copy_bytes = video.copy_bytes_per_pixel(layout) if layout else 0
-        return header._replace(table_bytes_per_pixel=header.table_bytes_per_pixel + copy_bytes)
+        has_alpha = video.has_alpha(layout) if layout else pixel_bytes == _DEEPEST_PIXEL_BYTES
+        has_alpha = has_alpha or self._codec in _WITH_ALPHA.values()
+        return header._replace(table_bytes_per_pixel=header.table_bytes_per_pixel + copy_bytes, has_alpha=has_alpha)
 
     def _initial_format(self) -> av.VideoFormat | None:
         """Most decoders settle their pixel format as they open, from the stream's parameters."""

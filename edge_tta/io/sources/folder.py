@@ -107,7 +107,7 @@ class Folder(Source):
     def __iter__(self) -> Iterator[Frame]:
         has_given, failure = False, None
         for path in self.files:
-            first = self.count
+            first, self.current = self.count, path
             try:
                 for frame in self._frames(path):
                     has_given = True

@@ -40,6 +40,7 @@ class Header(NamedTuple):
     frame_bytes_per_pixel: float  # with the motion vectors that are kept beside each frame
     frames: int
     table_bytes_per_pixel: float
+    has_alpha: bool = False
 
     @property
     def padded_pixels(self) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import io
 import itertools
 import os
@@ -39,6 +40,10 @@ def _reading(name: str | os.PathLike[str]) -> Iterator[None]:
     except Image.DecompressionBombError as error:
         raise InputError(f"{name} is over the limit of {resizing.MAX_PIXELS // 10**6} megapixels") from error
     except Exception as error:
+        if (
+            "out of memory" in str(error) or getattr(error, "errno", None) == errno.ENOMEM
+        ):  # as Pillow's decoders say it
+            raise MemoryError from error
         if not isinstance(error, _DAMAGE) and not hasattr(error, "strerror"):  # FFmpeg's errors have one
             raise
         cause = "it is damaged" if isinstance(error, LookupError | TypeError | struct.error) else error

@@ -7,8 +7,10 @@ import struct
 from dataclasses import dataclass, field
 from typing import BinaryIO
 
+from ...preprocess.colour import RGB, Tags
 from .excerpt import Edit, read_at, size_of
 
+_SDR = Tags(RGB)
 _KEPT_BYTES = 1 << 17
 _PNG_PICTURE = {b"IHDR", b"PLTE", b"tRNS", b"IDAT", b"IEND", b"acTL", b"fcTL", b"fdAT"}
 _WEBP_PICTURE = {b"VP8X", b"VP8 ", b"VP8L", b"ALPH", b"ANIM", b"ANMF"}
@@ -20,7 +22,7 @@ _TIFF_PICTURE = {273, 279, 320, 324, 325}  # where strips and tiles lie, and the
 class Trimming:
     edits: list[Edit] = field(default_factory=list)
     stated_bits: int | None = None  # a PNG's sBIT, which Pillow passes over
-    primaries_and_transfer: tuple[int, ...] = ()  # its cICP
+    tags: Tags = _SDR  # its cICP
 
     def drop(self, start: int, stop: int) -> None:
         self.edits.append(Edit(self.edits.pop().start if self.edits and self.edits[-1].stop == start else start, stop))
@@ -35,7 +37,7 @@ def _png(file: BinaryIO, found: Trimming) -> None:
         if kind == b"sBIT" and 0 < max(head[:size], default=0) < 16:
             found.stated_bits = max(head[: 1 if size < 3 else 3])
         elif kind == b"cICP":
-            found.primaries_and_transfer = tuple(head[:2])
+            found.tags = Tags(RGB, transfer=head[1], primaries=head[0])
         if kind not in _PNG_PICTURE and (kind != b"eXIf" or size > _KEPT_BYTES):
             found.drop(at, at + size + 12)
         at += size + 12

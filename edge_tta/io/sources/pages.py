@@ -154,7 +154,7 @@ class _Pages:
         return levels
 
     def _rows(self, number: int, white: float | None, deep_colour: re.Match[str] | None) -> Rows:
-        image, tags = self._image, colour.Tags(colour.RGB, *self._notes.primaries_and_transfer[::-1])
+        image, tags = self._image, self._notes.tags
         read = self._with_low_bytes(number, *deep_colour.groups()) if deep_colour else partial(stills.values, image)
         image.load()
         if self._spec.shape[2] not in (1, 3) or not (deep_colour or stills.is_deep(image)):
@@ -166,7 +166,7 @@ class _Pages:
 
     def _page(self, number: int, time: float | None) -> Page:
         image = self._image
-        resizing.check_size(*image.size, name=self._name)
+        resizing.check_size(image.width, image.height, self._name)
         full_size, shrunk = image.size, 1 if self._kind == "MPO" and self._has_views else _shrink(image, self._spec)
         white = self._unscaled(image)
         is_planar = self._kind == "TIFF" and image.tag_v2.get(_PLANAR) == 2

@@ -55,7 +55,7 @@ class Video(Media):
         self._decoder = Decoder(self.connection, self._need_for_decoder)
 
     def _need_for_decoder(self, size: int, header: headers.Header) -> None:
-        by_rows = self.spec.value_range is not None or header.frame_bytes_per_pixel >= 4  # it may have alpha
+        by_rows = self.spec.value_range is not None or header.has_alpha
         self.need(size + self.queued_bytes + resizing.working_bytes(header.width, header.height, self.spec, by_rows))
 
     def release(self) -> None:

@@ -86,6 +86,12 @@ def test_transparent_video_shows_white(tmp_path, name, codec, layout):
     assert len(frames) == 3 and max(gap(frame.pixels, white) for frame in frames) < 2
 
 
+def test_the_fourth_byte_of_a_windows_recording_is_padding(tmp_path):
+    scene = np.dstack([picture(), np.zeros((96, 160), np.uint8)])
+    (frame,) = read(write_video(tmp_path / "screen.avi", [scene], "rawvideo", "bgra"))
+    assert gap(frame.pixels, expected(picture())) < 0.6
+
+
 @pytest.mark.parametrize("tags", ["colormatrix=bt2020c", "colormatrix=YCgCo", "colormatrix=ICtCp", "transfer=log316"])
 def test_rare_colour_tags_reach_the_conversion(tmp_path, tags):
     plain = read(write_video(tmp_path / "plain.mp4", pictures(2)))
