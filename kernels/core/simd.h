@@ -90,6 +90,20 @@ INLINE void store(T* to, V v, Index n = kLanes) {
 #endif
 }
 
+// Four floats from each of `kLanes / 4` places, side by side.
+INLINE Vec load_fours(const float* const* places, Index offset) {
+#if defined(__AVX2__)
+  const auto eight = [&](int i) { return _mm256_loadu2_m128(places[i + 1] + offset, places[i] + offset); };
+#endif
+#if defined(__AVX512F__)
+  return _mm512_insertf32x8(_mm512_castps256_ps512(eight(0)), eight(2), 1);
+#elif defined(__AVX2__)
+  return eight(0);
+#else
+  return load(places[0] + offset);
+#endif
+}
+
 // Compilers turn direct conversions between 8 and 32 bits into scalar code, so these spell them out.
 INLINE Ints widen(Bytes v) {
 #if defined(__AVX512F__)

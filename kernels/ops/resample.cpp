@@ -85,29 +85,35 @@ struct Plane {
     require(length <= kLongestRun, "a plane's pixels lie too far apart");
   }
 
+  // Filters the run for one output row, into vectors that lie `kSpacing` apart.
+  template <class T, Index kSpacing>
+  INLINE void filter_row(Index row, Index taps, Vec* to) const {
+    const Index stride = pixels.strides[0], count = length;
+    const T* from = static_cast<const T*>(pixels.data) + rows.first(row) * stride + origin;
+    const float* weights = rows.weights(row);
+    Index i = 0;
+    for (; i + 4 * kLanes <= count; i += 4 * kLanes, to += 4 * kSpacing) {
+      Vec sums[4] = {};
+      for (Index k = 0; k < taps; ++k) {
+        UNROLL
+        for (Index j = 0; j < 4; ++j) sums[j] += weights[k] * values(from + k * stride + i + j * kLanes, kLanes);
+      }
+      UNROLL
+      for (Index j = 0; j < 4; ++j) to[j * kSpacing] = sums[j];
+    }
+    for (; i < count; i += kLanes, to += kSpacing) {
+      Vec sum{};
+      for (Index k = 0; k < taps; ++k) sum += weights[k] * values(from + k * stride + i, count - i);
+      *to = sum;
+    }
+  }
+
   // Element `i` of the run, for output row `top + lane`, ends in `line[i][lane]`.
   template <class T>
   void filter_rows(Index top, Index lanes, Vec* line) const {
-    const Index stride = pixels.strides[0];
     for (Index lane = 0; lane < kLanes; ++lane) {
-      const Index row = top + std::min(lane, lanes - 1), taps = lane < lanes ? rows.count(row) : 0;
-      const T* from = static_cast<const T*>(pixels.data) + rows.first(row) * stride + origin;
-      const float* weights = rows.weights(row);
-      Index i = 0;
-      for (; i + 4 * kLanes <= length; i += 4 * kLanes) {
-        Vec sums[4] = {};
-        for (Index k = 0; k < taps; ++k) {
-          UNROLL
-          for (Index j = 0; j < 4; ++j) sums[j] += weights[k] * values(from + k * stride + i + j * kLanes, kLanes);
-        }
-        UNROLL
-        for (Index j = 0; j < 4; ++j) line[i + j * kLanes + lane] = sums[j];
-      }
-      for (; i < length; i += kLanes) {
-        Vec sum{};
-        for (Index k = 0; k < taps; ++k) sum += weights[k] * values(from + k * stride + i, length - i);
-        line[i + lane] = sum;
-      }
+      const Index row = top + std::min(lane, lanes - 1);
+      filter_row<T, kLanes>(row, lane < lanes ? rows.count(row) : 0, line + lane);
     }
     for (Index i = 0; i < length; i += kLanes) transpose(*reinterpret_cast<Vec(*)[kLanes]>(line + i));
   }
@@ -158,6 +164,46 @@ void write_rows(Vec* result, const Tensor& out, Index top, Index lanes) {
   }
 }
 
+// Whether it is packed RGB or BGR on its way to packed RGB, with two taps at most along a row.
+bool is_plain_rgb(const Plane& plane, const Tensor& matrix, const Tensor& out) {
+  const Tensor& in = plane.pixels;
+  bool plain = in.type == kByte && in.shape[2] == 3 && in.strides[1] >= 3 && std::abs(in.strides[2]) == 1;
+  plain &= out.type == kByte && out.shape[2] == 3 && out.strides[1] == 3 && out.strides[2] == 1;
+  for (Index i = 0; plain && i < 12; ++i) plain = matrix.floats()[i] == (i % 4 == 0);
+  for (Index x = 0; plain && x < out.shape[1]; ++x) plain = plane.columns.count(x) <= 2;
+  return plain;
+}
+
+template <size_t... I>
+INLINE Vec rgb_of(Vec fours, bool reversed, std::index_sequence<I...>) {
+  if (reversed) return SHUFFLE(Ints, fours, fours, ((I / 3 * 4 + 2 - I % 3) % kLanes)...);
+  return SHUFFLE(Ints, fours, fours, ((I / 3 * 4 + I % 3) % kLanes)...);
+}
+
+// That case, which is a detector's, needs no transposing: each pixel takes four lanes, and a row stays in the L1 cache.
+void resample_plain_rgb(const Plane& plane, const Tensor& out) {
+  constexpr Index kPixels = kLanes / 4;
+  const Index width = out.shape[1], step = plane.pixels.strides[1];
+  const bool reversed = plane.pixels.strides[2] < 0;
+  std::vector<Vec> line(ceil_div(plane.length + step, kLanes) + 1);
+  std::vector<const float*> firsts(round_up(width, kPixels));
+  std::vector<float> shares(4 * firsts.size());  // of the second tap
+  for (Index x = 0; x < Index(firsts.size()); ++x) {
+    const Index column = std::min(x, width - 1);
+    firsts[x] = reinterpret_cast<float*>(line.data()) + (plane.columns.first(column) - plane.columns.begin) * step;
+    std::fill_n(&shares[4 * x], 4, 1 - plane.columns.weights(column)[0]);
+  }
+  const float *const *first = firsts.data(), *share = shares.data();
+  for (Index row = 0; row < out.shape[0]; ++row) {
+    plane.filter_row<uint8_t, 1>(row, plane.rows.count(row), line.data());
+    uint8_t* to = out.bytes() + row * out.strides[0];
+    for (Index x = 0; x < width; x += kPixels) {
+      const Vec left = load_fours(first + x, 0), right = load_fours(first + x, step);
+      put(to + 3 * x, rgb_of(left + load(share + 4 * x) * (right - left), reversed, kLaneOrder), 3 * (width - x));
+    }
+  }
+}
+
 }  // namespace
 
 // Each plane is (rows, columns, channels) of 8- or 16-bit integers, with the log2 of its subsampling along both.
@@ -178,6 +224,7 @@ Kernel resample(std::vector<std::tuple<Tensor, int, int>> given, std::array<doub
   }
   matrix.check("matrix", kFloat, kRead, {inputs + 1, outputs});
   return {[=, planes = std::move(planes)] {
+    if (planes.size() == 1 && is_plain_rgb(planes[0], matrix, out)) return resample_plain_rgb(planes[0], out);
     const std::unique_ptr<Vec[]> line(new Vec[length]), result(new Vec[round_up(width * outputs, kLanes)]());
     for (Index top = 0; top < height; top += kLanes) {
       const Index lanes = std::min(kLanes, height - top);
