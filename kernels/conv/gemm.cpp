@@ -26,8 +26,10 @@ void tile(const float* const* rows, Runs block, Panels right, const float* ahead
   }
   const auto load_word = LAMBDA(const float* word, Sum* w) {
     UNROLL
-    for (int v = 0; v < kVectors; ++v)
+    for (int v = 0; v < kVectors; ++v) {
       w[v] = load<Sum>(word + v * kLanes / kPanel * right.stride + v * kLanes % kPanel);
+      if constexpr (kWord != Word::kFloat) w[v] = arrange_words(w[v]);
+    }
   };
   for (const Run& run : block) {
     const float* word = right.data + run.right * kPanel;

@@ -7,10 +7,9 @@
 
 namespace edge_tta {
 
-// The first operand of `dot4` and `dot2`: the same four bytes in every lane. Arm's instruction reads them from the
-// first.
+// The first operand of `dot4` and `dot2`: the same four bytes in every lane, or on Arm in the first.
 INLINE Ints broadcast_word(const float* word) {
-#if defined(__ARM_FEATURE_DOTPROD)
+#if defined(__aarch64__)
   Ints first;
   asm("ldr %s0, %1" : "=w"(first) : "m"(*reinterpret_cast<const char (*)[4]>(word)));
   return first;
@@ -18,6 +17,15 @@ INLINE Ints broadcast_word(const float* word) {
   int32_t bytes;
   std::memcpy(&bytes, word, 4);
   return bytes - Ints{};
+#endif
+}
+
+// Their second operand. Without dot products, Arm wants the first halves of all four words before the second halves.
+INLINE Ints arrange_words(Ints w) {
+#if defined(__aarch64__) && !defined(__ARM_FEATURE_DOTPROD)
+  return (Ints)SHUFFLE(Pairs, (Pairs)w, (Pairs)w, 0, 2, 4, 6, 1, 3, 5, 7);
+#else
+  return w;
 #endif
 }
 
@@ -55,8 +63,12 @@ INLINE Ints dot4(Ints sum, Ints a, Ints w) {
   return vdotq_laneq_s32(sum, (int8x16_t)w, (int8x16_t)a, 0);
 #elif defined(__aarch64__)
   // Weights are never -128, so a pair of products fits in 16 bits.
-  const int16x8_t low = vmull_s8(vget_low_s8((int8x16_t)a), vget_low_s8((int8x16_t)w));
-  return vpadalq_s16(sum, vpaddq_s16(low, vmull_high_s8((int8x16_t)a, (int8x16_t)w)));
+  const int8x16_t halves = (int8x16_t)SHUFFLE(Pairs, (Pairs)a, (Pairs)a, 0, 0, 0, 0, 1, 1, 1, 1);
+  int16x8_t pairs;  // spelt out, since a tile has no register to spare
+  asm("smull %1.8h, %2.8b, %3.8b\n\tsmlal2 %1.8h, %2.16b, %3.16b\n\tsadalp %0.4s, %1.8h"
+      : "+w"(sum), "=&w"(pairs)
+      : "w"(halves), "w"(w));
+  return sum;
 #else
   for (int shift = 0; shift < 32; shift += 8)
     sum += ((Ints)((Words)a << shift) >> 24) * ((Ints)((Words)w << shift) >> 24);
@@ -120,10 +132,10 @@ INLINE Ints dot2(Ints sum, Ints a, Ints w) {
   asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "=&x"(product) : "x"(a), "x"(w));
 #elif defined(__x86_64__)
   sum += (Ints)_mm_madd_epi16((__m128i)a, (__m128i)w);
-#elif defined(__aarch64__)
-  const int16x8_t left = (int16x8_t)vdupq_laneq_s32(a, 0), right = (int16x8_t)w;
-  sum += vpaddq_s32(vmull_s16(vget_low_s16(left), vget_low_s16(right)), vmull_high_s16(left, right));
+#elif defined(__aarch64__) && !defined(__ARM_FEATURE_DOTPROD)
+  asm("smlal %0.4s, %2.4h, %1.h[0]\n\tsmlal2 %0.4s, %2.8h, %1.h[1]" : "+w"(sum) : "x"(a), "w"(w));
 #else
+  a = a[0] - Ints{};
   for (int shift : {0, 16}) sum += ((Ints)((Words)a << shift) >> 16) * ((Ints)((Words)w << shift) >> 16);
 #endif
   return sum;
