@@ -146,6 +146,7 @@ class Store {
     std::fill(levels + h.count, levels + length * (8 / bits), 0);
     for (Index i = 0; i < length; i += 4 * kLanes) {
       Words merged{};
+      __builtin_prefetch(to + i + kFetchAhead, 0, 2);
       for (int part = 0; part < 8 / bits; ++part) merged |= load<Words>(levels + part * length + i) << part * bits;
       store(to + i, merged, (length - i) / 4);
     }
@@ -164,6 +165,7 @@ class Store {
       std::memcpy(kept, from, 4 * h.count);
     } else if (is_linear()) {
       for_vectors(h.count, LAMBDA(Index i, Index n) {
+        __builtin_prefetch(from + i + kFetchAhead, 0, 2);
         store(kept + i, convert<Vec>(widen(load<Bytes>(from + i, n)) - 128) * h.step);
       });
     } else {
@@ -172,6 +174,7 @@ class Store {
       const float base = h.floor + centre() * h.step;
       for (int part = 0; part < 8 / bits; ++part) {
         for_vectors(length, LAMBDA(Index i, Index n) {
+          __builtin_prefetch(from + i + kFetchAhead, 0, 2);
           const Ints code = widen(load<Bytes>(from + i, n)) >> part * bits;
           const Vec magnitude = base + convert<Vec>(code >> 1 & top_level()) * h.step;
           store(kept + part * length + i, (Words)magnitude | (Words)code << 31);
@@ -235,7 +238,10 @@ class Store {
   static void write_linear(const float* values, Header& h, uint8_t* to) {
     const Index count = h.count;
     Ints largest{};  // as integers, among which NaN is larger than any number
-    for_vectors(count, LAMBDA(Index i, Index n) { largest = larger(largest, (Ints)vabs(load(values + i, n))); });
+    for_vectors(count, LAMBDA(Index i, Index n) {
+      __builtin_prefetch(to + i + kFetchAhead, 0, 2);
+      largest = larger(largest, (Ints)vabs(load(values + i, n)));
+    });
     const float step = ((Vec)fold_lanes(largest, [](Ints a, Ints b) { return larger(a, b); }))[0] / 127;
     const float inverse = step > 1e-30f ? 1 / step : 0;
     h.step = std::isfinite(step) ? step : NAN;

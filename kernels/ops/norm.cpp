@@ -176,6 +176,7 @@ Kernel norm_backward(Threads pool, Tensor gradient, Tensor addend, Tensor out, T
                   more = addend.reals() + chunk.offset;
       const float *a = tables + 3 * (chunk.frame / frames) * width, *b = a + width, *term = b + width;
       const auto dx = [=](Index i, Index c) __attribute__((always_inline)) {
+        to.fetch(i + kFetchAhead);
         return load(a + c) * load(g + i) + (load(b + c) * load(u + i) + load(term + c));
       };
       if (to.bf16 && !more && !side) {

@@ -13,6 +13,7 @@ void activate_run(const Activation& activation, Reals x, Reals residual, Reals o
   activation.for_precision(out).visit(
       LAMBDA(auto function) {
     const auto input = LAMBDA(Index i, Index n) {
+      x.fetch(i + kFetchAhead), out.fetch(i + kFetchAhead);
       if (!residual) return x.get(i, n);
       residual.fetch(i + kFetchAhead);
       return x.get(i, n) + residual.get(i, n);

@@ -26,6 +26,7 @@ Kernel layer_norm(Threads pool, Tensor x, Tensor scale, Tensor shift, Tensor out
         const Reals from = x.reals() + r * channels;
         const float mean = sum_row(channels, LAMBDA(Index i, Index n) { return from.get(i, n); }) / channels;
         const float squares = sum_row(channels, LAMBDA(Index i, Index n) {
+          from.fetch(i + kFetchAhead);
           const Vec d = from.get(i, n) - mean;
           return d * d;
         });
@@ -41,7 +42,7 @@ Kernel layer_norm(Threads pool, Tensor x, Tensor scale, Tensor shift, Tensor out
       const float *gamma = scale.floats(), *beta = shift.floats();
       for_channels(chunk.rows, channels,
           LAMBDA(Index i, Index c, Index n) {
-        to.set(i, load(u + i) * load(gamma + c, n) + load(beta + c, n), n);
+        to.fetch(i + kFetchAhead), to.set(i, load(u + i) * load(gamma + c, n) + load(beta + c, n), n);
       });
       if (kept) kept.write(chunk, u, u + chunks.buffer_floats());
     });
@@ -72,6 +73,7 @@ Kernel layer_norm_backward(Threads pool, Tensor gradient, Tensor addend, Tensor 
                     more = addend.reals() + r * channels;
         Vec sum{}, product{};
         for_vectors(channels, LAMBDA(Index c, Index n) {
+          from.fetch(c + kFetchAhead);
           const Vec g = from.get(c, n), v = load(u + c, n), h = g * load(gamma + c, n);
           store(first + c, load(first + c) + g), store(second + c, load(second + c) + g * v), store(scaled + c, h);
           sum += h, product += h * v;
@@ -80,7 +82,7 @@ Kernel layer_norm_backward(Threads pool, Tensor gradient, Tensor addend, Tensor 
                     inverse = inverses.floats()[r];
         for_vectors(to ? channels : 0, LAMBDA(Index c, Index n) {
           const Vec dx = (load(scaled + c) - mean - slope * load(u + c)) * inverse;
-          to.set(c, more ? dx + more.get(c, n) : dx, n);
+          to.fetch(c + kFetchAhead), to.set(c, more ? dx + more.get(c, n) : dx, n);
         });
       }
     });
@@ -112,12 +114,15 @@ Kernel softmax(Threads pool, Tensor x, Tensor out) {
         }
       });
       with_type(out.reals() + chunk.offset, LAMBDA(Reals to) {
+        const Reals next = x.reals() + (chunk.offset + kFetchAhead);
         for (Index r = 0; r < chunk.rows; ++r) {
-          by_row[r] = 1 / sum_row(channels, [=, row = powers + r * channels, top = by_row[r]](
-                                                Index i, Index n) __attribute__((always_inline)) {
-                        const Vec power =
-                            to.bf16 ? coarse_exp2((load(row + i) - top) * 1.44269504f) : vexp(load(row + i) - top);
-                        store(row + i, power, n);
+          const Index first = r * channels;
+          const float top = by_row[r];
+          by_row[r] = 1 / sum_row(channels, LAMBDA(Index i, Index n) {
+                        next.fetch(first + i), to.fetch(first + i + kFetchAhead);
+                        const Vec v = load(powers + first + i) - top,
+                                  power = to.bf16 ? coarse_exp2(v * 1.44269504f) : vexp(v);
+                        store(powers + first + i, power, n);
                         return power;
                       });
         }
