@@ -145,20 +145,3 @@ def scene(index, scale=1, size=SIZE):
         pixels[top : top + SIDE, left : left + SIDE] = colour
     boxes = scale * np.float32([(left, top, left + SIDE, top + SIDE) for left, top in places])
     return pixels.repeat(scale, axis=0).repeat(scale, axis=1), boxes, np.arange(2)
-
-
-def plain_nms(boxes, classes, iou=0.45):
-    """The places of the boxes that stay, of some that come best first."""
-
-    def area(box):
-        return max(box[2] - box[0], 0) * max(box[3] - box[1], 0)
-
-    def overlap(one, other):
-        shared = area([*map(max, one[:2], other[:2]), *map(min, one[2:], other[2:])])
-        return shared / (area(one) + area(other) - shared)
-
-    boxes, kept = np.asarray(boxes).tolist(), []
-    for index, box in enumerate(boxes):
-        if all(classes[index] != classes[other] or overlap(box, boxes[other]) <= iou for other in kept):
-            kept.append(index)
-    return kept

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from detectors import plain_nms
 from edge_tta_runtime.native import kernels
+from suppression import plain_nms
 
 RNG = np.random.default_rng(0)
 

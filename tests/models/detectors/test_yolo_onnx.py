@@ -10,6 +10,7 @@ import edge_tta
 import graphs
 from edge_tta import InputError
 from edge_tta.models.opening import resolve
+from suppression import plain_nms
 
 PIXELS, TRUTH, _ = detectors.scene(7)
 
@@ -23,7 +24,7 @@ def expected(model, kind):
     kept = slice(None)
     if kind in ("v5", "v8"):
         boxes = np.hstack([boxes[:, :2] - boxes[:, 2:] / 2, boxes[:, :2] + boxes[:, 2:] / 2])
-        kept = detectors.plain_nms(boxes, classes)
+        kept = plain_nms(boxes, classes)
     return boxes[kept], scores[order].max(axis=1)[kept], classes[kept]
 
 
