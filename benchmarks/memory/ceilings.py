@@ -189,7 +189,7 @@ def detector(bench: Bench) -> bool:
 
 def _methods(model: str) -> list[str]:
     if model.startswith("yolo"):
-        return ["auto", "auto", "frozen", "norm", "tent"]
+        return ["auto", "auto", "frozen", "tent"]  # its norms were folded away
     return [method for method in SWEPT_METHODS if "vit" not in model or method not in ("norm", "rotta")]
 
 

@@ -78,7 +78,8 @@ class Governor:
         with contextlib.suppress(CeilingError):
             return planner.choose(self.model, self._needs, limit_bytes - MARGIN_BYTES, fixed, self.threads)
         try:  # to be refused again, with the margin in the ceilings that are named
-            return planner.choose(self.model, self._needs, limit_bytes, {**fixed, "": MARGIN_BYTES}, self.threads)
+            fixed = {**fixed, "": MARGIN_BYTES + self.ledger.doubt_bytes}
+            return planner.choose(self.model, self._needs, limit_bytes, fixed, self.threads)
         except CeilingError as error:
             if self.limit_bytes == self.ceiling.explicit_bytes:
                 raise

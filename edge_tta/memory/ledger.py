@@ -19,10 +19,11 @@ from .ceiling import Ceiling
 MARGIN_BYTES = 4 * MIB  # kept free between a plan and its ceiling
 FFMPEG_BYTES = 19 * MIB  # its libraries, which stay loaded after a video
 _LEEWAY_BYTES = 2 * MIB  # of the margin, what start-up may use; the rest is for leftovers, reports and state files
+_JITTER_BYTES = MIB // 2  # by which start-up differs between runs
 _USUAL_RESIZE_BYTES = 2 * MIB
 _HISTORY_BYTES = MIB // 3  # a camera's points and events at their fullest, and their copy in a report
 # What a usual install holds before the first plan.
-_USUAL_PROCESS_BYTES = 37 * MIB
+_USUAL_PROCESS_BYTES, _USUAL_VIDEO_PROCESS_BYTES = 40 * MIB, 57 * MIB
 _USUAL_GROWTH_BYTES = 10 * MIB
 
 
@@ -34,11 +35,11 @@ def size_in_bytes(size: int | str) -> int:
     return int(size)
 
 
-def baseline_bytes(ceiling: Ceiling) -> int:
+def baseline_bytes(ceiling: Ceiling, more_bytes: int = 0) -> int:
     """What is spent before an engine opens. It differs by a few pages between runs; this figure does not."""
-    process_bytes = _USUAL_PROCESS_BYTES + FFMPEG_BYTES * ("av" in sys.modules)
+    process_bytes = _USUAL_VIDEO_PROCESS_BYTES if "av" in sys.modules else _USUAL_PROCESS_BYTES
     usual_bytes = process_bytes if ceiling.whole_process else _USUAL_GROWTH_BYTES
-    measured_bytes = ceiling.usage().resident_bytes - _LEEWAY_BYTES
+    measured_bytes = ceiling.usage().resident_bytes + more_bytes - _LEEWAY_BYTES
     if measured_bytes <= usual_bytes:
         return usual_bytes
     step = max(4 * MIB, 1 << (measured_bytes // 32).bit_length() - 1)
@@ -57,6 +58,8 @@ class Ledger:
     ) -> None:
         self._info, self._result_bytes = info, result_bytes
         self.baseline_bytes = baseline_bytes(ceiling)
+        # Just under a step of the baseline, the next run may be over it. A named ceiling must serve that too.
+        self.doubt_bytes = max(0, baseline_bytes(ceiling, _JITTER_BYTES) - self.baseline_bytes)
         # Before the first frame: what frames of the model's own size would take, and what a camera's would.
         self.least_input_bytes = result_bytes // MIB * MIB
         resizes = not ceiling.whole_process and any(spec.kind == "image" for spec in info.inputs)

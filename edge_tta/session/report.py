@@ -61,7 +61,9 @@ def describe(camera: Camera, runtime: Runtime) -> dict[str, Any]:
         "kernel_limit_bytes": ceiling.kernel_limit_bytes(),
         "backstop": runtime.backstop is not None,
         "planned_bytes": runtime.planned_bytes,
-        "smallest_ceilings": runtime.governor.smallest_ceilings(),
+        "smallest_ceilings": {
+            level: size + runtime.ledger.doubt_bytes for level, size in runtime.governor.smallest_ceilings().items()
+        },
         "updates": context.updates,
         "backward_frames": context.backward_frames,
         "learning_seconds": runtime.scheduler.seconds,
