@@ -32,6 +32,10 @@ std::vector<Index> nms(Tensor boxes, Tensor classes, float iou, Index most);
 // ops/glance.cpp
 std::tuple<std::array<float, 4>, std::vector<float>> glance(Tensor frame, Tensor rows, Tensor layout);
 
+// ops/imitate.cpp
+Kernel imitate(Tensor picture, Tensor down, Tensor across, Tensor colours, Tensor gain, Tensor veil, bool squares,
+               Tensor grain, Tensor out);
+
 // ops/matmul.cpp
 Index matmul_scratch_bytes(Index rows, Index depth);
 Kernel matmul(Threads pool, Tensor out, Tensor a, Tensor b, Tensor c, float factor);

@@ -43,6 +43,7 @@ class Context:
     saved_bytes: Mapping[str, int] = field(default_factory=dict)  # by layer, in the latest recording
     keep: Mapping[str, float] = field(default_factory=dict)  # keep ratios by layer, where a method sets its own
     gauges: dict[str, float] = field(default_factory=dict)  # current figures worth showing, such as the gate
+    shared: dict[str, Any] = field(default_factory=dict)  # by all cameras, for `job_bytes`; a new plan empties it
 
 
 def _take_changes(ours: dict[Any, Any], before: Mapping[Any, Any], after: Mapping[Any, Any]) -> None:

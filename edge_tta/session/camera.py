@@ -63,6 +63,7 @@ class Camera:
         self._runtime, self._bgr = runtime, bgr
         self.history = History(self._sample, name)
         self.context = Context(default_rng(seed), self.event, partial(runtime.scheduler.submit, self))
+        self.context.shared = runtime.shared
         self._method: Method | None = None
         # With no method, all that has been learnt. With one, what it learnt under earlier plans and cannot use now.
         self._resting = AdaptedState()

@@ -49,6 +49,7 @@ class Runtime:
         self.cameras: list[Camera] = []  # those that hold memory under the plan
         self.frames = 0  # of all cameras
         self.planned_bytes = 0  # the most that any plan has asked for since the first frame
+        self.shared: dict[str, Any] = {}  # see `Context`
         self.observer = Observer()
         self.closed = False
         self.backstop: Backstop | None = None
@@ -145,6 +146,7 @@ class Runtime:
         if engine is not None:
             engine.close()  # cuts short a pass in the background
         self.scheduler.abandon()
+        self.shared.clear()
         system.release()
 
     def close(self) -> None:

@@ -72,4 +72,8 @@ class Classification(Task):
         return loss, prediction.cross_entropy_gradient(teacher)[0]
 
     def agreement(self, logits: Array, target: Array) -> float:
-        return float(np.mean(logits.argmax(axis=0) == target.argmax(axis=0)))
+        """The probability that the two answers have in common."""
+        return min(float(np.minimum(Prediction(logits[None]).p[0], target).sum()), 1.0)
+
+    def differ(self, first: Result, second: Result) -> bool:
+        return bool(first.class_id != second.class_id)

@@ -12,7 +12,7 @@ from edge_tta_runtime.errors import InputError
 from edge_tta_runtime.info import Array, ModelInfo
 
 from ..preprocess.geometry import Geometry
-from .base import Settings
+from .base import Settings, Task
 from .classification import Classification
 from .prediction import Independent, Prediction, sigmoid
 from .result import Result
@@ -77,6 +77,9 @@ class Segmentation(Classification):
 
     def found(self, result: Result) -> Sequence[str]:
         return list(self._coverage(result))
+
+    def differ(self, first: Result, second: Result) -> bool:
+        return Task.differ(self, first, second)
 
     def prediction(self, logits: Array) -> Prediction:
         return Prediction(logits) if self.softmax else Independent(logits)

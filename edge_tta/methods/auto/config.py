@@ -11,18 +11,30 @@ class Config:
     starved_after: int = 500  # learning jobs refused in a row
 
     # Which view is the clear one
-    clarity: float = 0.2  # a change in the logarithm of detail over noise that makes one picture the better
-    patience: int = 2000  # frames for which a clear view that cannot be found is waited for, at most
+    clarity: float = 0.3  # a change in the logarithm of detail over noise that makes one picture the better
+    confidence_weight: float = 5.0  # what the frozen model's loss of confidence on lessons counts for beside that
+    patience: int = 1000  # frames for which a clear view that cannot be found is waited for, at most
+    radius: float = 1.5  # of a condition near the clear one, in spreads of the signature
+    reach: float = 0.75  # how far a frame may be from a rehearsed condition, as a share of how far it is from clear
 
     # Rehearsal
+    depth: float = 1.0  # the share of the layers that may change, the earliest first
     paired_share: float = 0.7  # of the shift that the first layer's statistics move by, before any step
-    rehearsal_lr: float = 4.0  # times the option `lr`
-    rounds: int = 4
-    round_steps: int = 24
-    collages: float = 1 / 3  # the share of lessons that show things which were never in view
-    least_progress: float = 0.03  # the share of the held-out loss that a round must remove to earn another
-    least_gain: float = 0.1  # in agreement on held-out lessons, for the rehearsed model to answer
-    live_slack: float = 0.2  # how much less sure of real frames than the frozen model it may be
+    rehearsal_lr: float = 1.5  # in the first layer, times the option `lr`
+    rehearsal_pull: float = 0.015  # towards the frozen values, in each step
+    averaging: float = 0.9  # the decay of the moving average of values that is served
+    matches_features: bool = True  # where the model ends in a linear head, its input is what is matched
+    hardens: bool = True  # lessons get more blur and JPEG at random
+    crowd: int = 3  # keyframes whose things are laid into each lesson
+    collages: float = 0.25  # the share of lessons that show things which were never in view
+    round_steps: int = 32
+    most_steps: int = 96
+    least_progress: float = 0.02  # the share of the held-out loss that a round must remove to earn another
+
+    # The gate on a fixed view
+    least_confidence: float = 0.25  # of the frozen model on its surest clear frame; with less it has nothing to teach
+    least_gain: float = 0.05  # in agreement on held-out lessons
+    live_slack: float = 0.2  # how much less sure of real frames than the frozen model the rehearsed one may be
 
     # Varied frames
     movement: float = 1 / 8  # what a keyframe counts for if no cut led to it; a keyframe after a cut is one scene

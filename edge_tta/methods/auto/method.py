@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from edge_tta_runtime.engine import Batch, Engine, Needs, Storage
+from edge_tta_runtime.engine import Batch, Engine, Needs, Statistics, Storage
 from edge_tta_runtime.info import Array, ModelInfo
 
 from ... import tasks
@@ -17,7 +17,7 @@ from ..base import Context, Method
 from ..batches import count, take
 from ..options import option
 from .config import Config
-from .fixed import FixedCamera
+from .fixed import ClearView, Course, FixedCamera
 from .glance import glance
 from .news import News
 from .statistics import Weights
@@ -45,7 +45,8 @@ class Auto(Method):
         rehearses = options.restore and FixedCamera.suits(info)
         if not (task.self_taught or rehearses):
             return Needs("frozen")
-        held, in_a_job = FixedCamera.bytes_for(info.inputs[0], task) if rehearses else (0, 0)
+        spec = info.inputs[0]
+        held, in_a_job = (ClearView.bytes_for(spec), Course.bytes_for(spec, task)) if rehearses else (0, 0)
         # Without batch norm the frames of a batch do not depend on each other, and a mask is a batch of pixels.
         batch = (options.batch_size or (16 if info.batch_norms and not task.dense else 4)) if task.self_taught else 1
         return Needs(
@@ -53,6 +54,7 @@ class Auto(Method):
             batch,
             min(batch, max(2, batch // 2)),
             info.affine,
+            ("logits", "features") if rehearses and "features" in info.outputs and not task.dense else ("logits",),
             storage=Storage(4),
             half=True,
             prefers="early",
@@ -103,6 +105,9 @@ class Auto(Method):
         if varied:
             varied.learn(frame, seen, logits[0], weights is not None)
         return logits, weights is not None
+
+    def conditions(self) -> list[tuple[str, Array, Statistics]]:
+        return self._fixed.conditions() if self._fixed else []
 
     def state(self) -> dict[str, Array]:
         state = super().state()

@@ -55,6 +55,10 @@ class News:
     def scores(self, before: float, after: float) -> None:
         self._context.gauges.update(rehearsal_before=before, rehearsal_after=after)
 
+    def rehearsed(self, before: float, after: float, steps: int, seconds: float) -> None:
+        gain = f"agreement with the clear view's answers rose from {before:.0%} to {after:.0%}"
+        self._context.event("rehearsal", f"{gain}, in {steps} steps and {seconds:.1f} s")
+
     def learn(self, job: Callable[[], Any], commit: Callable[[Any], None], gain: float = 1.0) -> bool:
         """`Context.learn`, with an event if it is refused for long."""
         is_taken = self._context.learn(job, commit, gain)

@@ -1,23 +1,31 @@
-"""What becomes of a condition that has not been seen before: it is compared with the clear view, and perhaps rehearsed."""
+"""What becomes of a new condition: it is compared with the clear view, and perhaps rehearsed."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from edge_tta_runtime.info import Array
+from edge_tta_runtime.info import Array, Input
 
+from ....tasks import Task
 from ...base import Method
 from ..config import Config
 from ..statistics import Weights
-from .imitation import Imitation, Scene
+from .conditions import Condition
+from .imitation import Imitation
+from .lessons import Lessons
+from .pictures import decoded, encoded
 from .rehearsal import Rehearsal
-from .view import Sample, Window
+from .scene import Scene
+from .view import MOST_KEPT, ClearView
 
-_BACKGROUND_FRAMES = 7
-_LIVE_FRAMES = 3
+FEWEST_KEYFRAMES = 4
+_BACKGROUND_FRAMES, _STRIDE = 5, 6  # frames that a background is made of, and how far apart the recent ones are
+_LIBRARY_BYTES = 3 << 20  # Pillow's filters and JPEG codec, and NumPy's transforms
+_PICTURES = 11  # alive at once
 
 
 class Finding(NamedTuple):
@@ -26,52 +34,80 @@ class Finding(NamedTuple):
     kind: Literal["elsewhere", "clearer", "clear", "harmless", "rehearsed"]
     weights: Weights | None = None
     scores: tuple[float, float] = (0.0, 0.0)
-    samples: Sequence[Sample] = ()  # of a clearer view
 
 
-def _imitation(clear: list[Array], recent: list[Array]) -> Imitation:
-    then = Scene.of(clear[:: -(-len(clear) // _BACKGROUND_FRAMES)], clear[0])
-    background, noise = then.background, then.noise
-    del then
-    return Imitation(background, noise, Scene.of(recent, background))
+class Course:
+    """It gathers a few frames, and then works in short jobs. The cameras of a process have one course between them."""
 
+    @staticmethod
+    def bytes_for(spec: Input, task: Task) -> int:
+        return _LIBRARY_BYTES + _PICTURES * spec.frame_bytes + MOST_KEPT // 4 * task.target_bytes
 
-def course(
-    method: Method,
-    config: Config,
-    window: Window,
-    kept: list[Sample],
-    recent: list[Sample],
-    known: Weights | None,
-    seed: int,
-) -> Iterator[Finding | None]:
-    """Each `next` is one learning job. The lists are its own. `known` is what is served meanwhile, if not frozen."""
-    clear = [sample.picture for sample in kept]
-    imitation = _imitation(clear, [sample.picture for sample in recent])
-    if not imitation.is_matched or imitation.clarity > config.clarity:
-        yield Finding("clearer", samples=recent) if imitation.is_matched else Finding("elsewhere")
-        return
-    live = [sample.picture for sample in recent[:: -(-len(recent) // _LIVE_FRAMES)]]
-    recent.clear()
-    yield None
+    def __init__(self, method: Method, config: Config, view: ClearView, condition: Condition, known: Weights | None):
+        """`known` weights may be a better start than the frozen ones."""
+        self.method, self.condition, self._config, self._view, self._known = method, condition, config, view, known
+        self._recent: list[Array] = []
+        self._jobs = self._findings(int(method.context.rng.integers(2**31)))
+        self._frames = 0
+        self.idle = 0  # frames since its camera last saw its condition, whichever camera they were of
+        self.steps, self.seconds = 0, 0.0
 
-    rehearsal = Rehearsal(method, config, window, clear, imitation, seed)
-    sure_then = float(np.mean([sample.confidence for sample in kept]))
-    sure_now = rehearsal.confidence(live, rehearsal.frozen)
-    if imitation.clarity > -config.clarity and sure_now > (1 - config.least_gain) * sure_then:
-        # Neither picture is the better one, as under two lamps, so the older answers may well be the wrong ones.
-        yield Finding("clear")
-        return
-    before = rehearsal.examine(rehearsal.frozen)
-    yield Finding("harmless") if known is None or before.agreement > 1 - config.least_gain else None
-    if before.agreement > 1 - config.least_gain:
-        return
+    def is_ready(self, image: Array) -> bool:
+        """Shown each frame of its condition, it says whether it has enough of them."""
+        is_ready = self._frames > (_BACKGROUND_FRAMES - 1) * _STRIDE
+        if not (is_ready or self._frames % _STRIDE):
+            self._recent.append(self._view.window.picture(image).copy())
+        self._frames, self.idle = self._frames + 1, 0
+        return is_ready
 
-    for best in rehearsal.improve(before, known):
-        if best is None or best[1].agreement < before.agreement + config.least_gain:
-            yield None
-        # Lessons flatter a model that was trained on their like, so it must not have lost its way on real frames.
-        elif rehearsal.confidence(live, best[0]) < min(sure_now, sure_then) - config.live_slack:
-            yield Finding("harmless")
-        else:
-            yield Finding("rehearsed", best[0], (before.agreement, best[1].agreement))
+    def job(self) -> Finding | Literal["over"] | None:
+        start = time.perf_counter()
+        finding = next(self._jobs, "over")
+        self.seconds += time.perf_counter() - start
+        return finding
+
+    def _findings(self, seed: int) -> Iterator[Finding | None]:
+        config, keyframes = self._config, self._view.keyframes
+        places = np.linspace(0, len(keyframes) - 1, _BACKGROUND_FRAMES).astype(int)
+        frames = [decoded(keyframes[place].jpeg) for place in places]
+        then = Scene.of(frames, frames[-1])
+        del frames
+        imitation = Imitation(then, self._recent)
+        if not imitation.is_matched or imitation.clarity > config.clarity:
+            yield Finding("clearer" if imitation.is_matched else "elsewhere")
+            return
+        live = [encoded(picture, 95) for picture in self._recent[::2]]
+        self._recent.clear()
+        del then
+        yield None
+
+        def sure_of_live_frames(weights: Weights) -> float:
+            return float(np.mean([rehearsal.confidence(decoded(jpeg), weights) for jpeg in live]))
+
+        rehearsal = Rehearsal(self.method, config, self._view.window, Lessons(keyframes, imitation, config, seed))
+        before, sure_then = rehearsal.examine(rehearsal.frozen), float(np.mean(rehearsal.clear_confidences))
+        untaught = Finding("clear" if imitation.clarity > -config.clarity else "harmless")
+        # Between two pictures that are about as good, as under two lamps, the older answers may be the wrong ones.
+        is_worse = config.confidence_weight * (sure_then - before.confidence) - imitation.clarity > config.clarity
+        has_answers = max(rehearsal.clear_confidences) > config.least_confidence
+        if not (is_worse and has_answers) or before.agreement > 1 - config.least_gain:
+            yield untaught
+            return
+        least_sure = min(sure_of_live_frames(rehearsal.frozen), sure_then) - config.live_slack
+        yield None
+
+        has_passed = False
+        for best in rehearsal.improve(before, self._known):
+            self.steps = rehearsal.steps
+            # Lessons flatter a model that was trained on their like, so it must not have lost its way on real frames.
+            if (
+                best
+                and best[1].agreement >= before.agreement + config.least_gain
+                and sure_of_live_frames(best[0]) >= least_sure
+            ):
+                has_passed = True
+                yield Finding("rehearsed", best[0], (before.agreement, best[1].agreement))
+            else:
+                yield None
+        if not has_passed:
+            yield untaught

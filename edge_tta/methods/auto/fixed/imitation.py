@@ -1,142 +1,202 @@
-"""How a view looks now, fitted against how it looked when clear, so that any clear frame can be shown as it would be."""
+"""How a view looks now, fitted against how it looked when clear, to show any clear frame as it would be."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from edge_tta_runtime.info import Array
+from edge_tta_runtime.native import kernels
 
-from .pictures import SPECK, aligned, around, blurred, cell_means, compressed, grey, median, resized, stands_out, to_bytes
+from .pictures import around, cell_means, enlarged, grey, resized, spectrum
+from .scene import Scene
 
-NOISES = 3  # samples of the camera's noise
+GRAINS = 3  # samples of the camera's noise
 _CELLS = 20  # along the longer side: the resolution of the gain and the veil
-_BLURS = (0, 0.7, 1.4, 2.2, 3.2, 4.5, 6.5)  # pixels
+_STEP = 4  # pixels; gains are fitted on means over squares of this side, which noise and a slight nudge leave alone
+_BLURS = np.float32([0, 0.5, 0.8, 1.1, 1.5, 2, 2.5, 3.2, 4, 5, 6.3, 8, 10])  # pixels
 _ALIKE = 0.5  # the correlation from which a cell shows the same details
 _LEAST_MATCH = 0.3  # the share of the clear view's detail that must be found again
+_DRIFT = 0.05  # of the exposure, while a condition lasts
 _QUIET = 2.0  # grey levels of noise that are too little to matter
 
 
-def _noise(frames: Sequence[Array], background: Array) -> Array:
-    """What the first frame holds beyond the background. Where something moved, the next frame fills in."""
-    noise, missing = np.zeros(background.shape, np.int8), np.ones(background.shape[:2], bool)
-    for frame in frames:
-        gap = frame.astype(np.int16) - background
-        still = stands_out(gap[..., gap.shape[2] // 2]) == 0
-        np.copyto(noise, gap.clip(-127, 127), "unsafe", (missing & still)[..., None])
-        missing &= ~still
-    return noise
+def _taps(sigma: float) -> Array:
+    reach = int(3 * sigma + 0.5)
+    taps = np.exp(-0.5 * np.square(np.arange(-reach, reach + 1, dtype=np.float32) / max(sigma, 0.1)))
+    return (taps / taps.sum()).astype(np.float32)
 
 
-class Scene(NamedTuple):
-    """Some frames of one view, less what moved."""
+def _fine_spectrum(picture: Array, trust: Array) -> Array:
+    """What is much wider than a cell's step may be the veil's doing, and is left out."""
+    plane = grey(picture).astype(np.float32)
+    plane -= resized(_smoothed(cell_means(plane, _STEP)), plane.shape)
+    plane *= resized(trust, plane.shape)
+    return spectrum(plane)
 
-    background: Array
-    noises: list[Array]
+
+def _blur(old: Array, new: Array, shape: tuple[int, ...]) -> tuple[float, float]:
+    """The widths, down and across, of the Gaussian that makes the first spectrum most like the second."""
+    frequencies = np.fft.fftfreq(shape[0]), np.fft.rfftfreq(shape[1])
+    down, across = (np.exp(-2 * np.square(np.pi * np.outer(_BLURS, each)), dtype=np.float32) for each in frequencies)
+
+    def total(spectra: Array, power: int) -> Array:
+        return np.einsum("dx,ax->da", np.einsum("dy,yx->dx", down**power, spectra), across**power)
+
+    likeness = total((old * new.conj()).real, 1) / np.sqrt(total(np.square(np.abs(old)), 2) + 1e-6)
+    best = np.unravel_index(likeness.argmax(), likeness.shape)
+    return float(_BLURS[best[0]]), float(_BLURS[best[1]])
+
+
+def _smoothed(grid: Array) -> Array:
+    return around(around(grid).mean(axis=0)).mean(axis=0)
+
+
+def _filled(sums: Array, weights: Array) -> Array:
+    """Their ratio. Entries with little weight take their neighbours'."""
+    grid = np.full_like(sums, sums.sum() / (weights.sum() + 1e-6))
+    for _ in range(8):
+        grid = sums + (1 - weights) * _smoothed(grid)
+    return grid
+
+
+def _planes(picture: Array, power: int) -> Array:
+    channels = range(picture.shape[2])
+    return np.array([cell_means(picture[..., index].astype(np.float32) ** power, _STEP) for index in channels])
+
+
+def _details(planes: Array) -> Array:
+    return np.array([plane - _smoothed(plane) for plane in planes])
+
+
+class Optics(NamedTuple):
+    """`now = gain * (blur(then) @ colours) + veil`, in levels to the `power` of 1 or 2. Gain and veil vary smoothly."""
+
+    blur: tuple[float, float]
+    colours: Array
+    gain: Array
+    veil: Array
+    power: int
 
     @classmethod
-    def of(cls, frames: Sequence[Array], reference: Array) -> Scene:
-        frames = [aligned(frame, reference) for frame in frames]
-        background = median(frames)
-        return cls(background, [_noise((frames * 2)[first : first + 3], background) for first in range(NOISES)])
+    def lens(cls, shape: tuple[int, ...], blur: tuple[float, float], power: int) -> Optics:
+        flat = np.ones((1, *shape[1:]), np.float32)
+        return cls(blur, np.eye(shape[2], dtype=np.float32), flat, 0 * flat, power)
 
-    @property
-    def noise(self) -> float:
-        """Its standard deviation in grey levels."""
-        return min(float(noise[::3, ::3].std(dtype=np.float32)) for noise in self.noises)
-
-
-class _Fit(NamedTuple):
-    """Of one plane's details to another's, cell by cell."""
-
-    cross: Array
-    old: Array  # the power of the first
-    new: Array
-
-    @property
-    def correlation(self) -> Array:
-        return self.cross / np.sqrt((self.old + 0.1) * (self.new + 0.1))
-
-    def gains(self, trust: Array) -> tuple[float, Array]:
-        """Overall, and for each cell. A cell with little to go on takes its neighbours' gain, then the overall one."""
-        cross, power = self.cross * trust, self.old * trust
-        overall, prior = float(cross.sum() / (power.sum() + 1e-6)), 0.02 * power.mean() + 1e-6
-        cross, power = (around(around(grid).mean(axis=0)).mean(axis=0) for grid in (cross, power))
-        return overall, (cross + prior * overall) / (power + prior)
+    def __call__(self, picture: Array, grain: Array | None = None) -> Array:
+        result, taps = np.empty(picture.shape, np.uint8), map(_taps, self.blur)
+        picture = np.require(picture, requirements="CO")
+        kernels.imitate(picture, *taps, self.colours, self.gain, self.veil, self.power == 2, grain, result)()
+        return result
 
 
 class Imitation:
-    """`now = veil + gain * colours(blur(then)) + noise`, where the gain and the veil vary smoothly over the picture."""
+    def __init__(self, then: Scene, recent: list[Array]) -> None:
+        """`recent` frames are aligned with the clear view, in their list."""
+        now, clear = Scene.of(recent, then.background), then.background
+        self.clear, self._cell = then, max(2, max(clear.shape) // _CELLS // _STEP)
+        sharp, new = (_details(_planes(each, 1)) for each in (clear, now.background))
+        steady = resized(np.float32(then.steady & now.steady), new.shape[1:])
 
-    def __init__(self, clear: Array, clear_noise: float, now: Scene) -> None:
-        self.clear, self._noises = clear, now.noises
-        self._cell = max(8, max(clear.shape) // _CELLS)
-        plain, new = grey(clear), self._detail(grey(now.background))
-        fits = [self._fit(self._detail(blurred(plain, sigma)), new) for sigma in _BLURS]
-        best = max(range(len(fits)), key=lambda i: (fits[i].correlation * np.sqrt(fits[i].new)).sum())
-        self._sigma, fit, weights = _BLURS[best], fits[best], np.sqrt(fits[best].old)
-        self.is_matched = bool(weights[fit.correlation > _ALIKE].sum() > _LEAST_MATCH * weights.sum())
+        def likeness(old: Array) -> tuple[Array, Array]:
+            """Cell by cell, the size of the old details, and their correlation with the new."""
+            sizes = [np.sqrt(self._cells(steady * each.mean(axis=0) ** 2) + 0.02) for each in (old, new)]
+            return sizes[0], self._cells(steady * old.mean(axis=0) * new.mean(axis=0)) / (sizes[0] * sizes[1])
+
         # Where the details differ, something has come or gone, such as a parked car. That says nothing of the weather.
-        trust = np.maximum(fit.correlation, 0) ** 4
-        self._gain = resized(fit.gains(trust)[1].astype(np.float32), clear.shape)
-        detail = max(fits[0].gains(trust)[0], 1e-3)
+        sharp_sizes, correlation = likeness(sharp)
+        trust = _smoothed(steady * resized(np.maximum(correlation, 0.01), steady.shape))
+        spectra = [_fine_spectrum(each, trust) for each in (clear, now.background)]
+        blur, sharpening = _blur(spectra[0], spectra[1], clear.shape), _blur(spectra[1], spectra[0], clear.shape)
+        del spectra
+        sizes, correlation = likeness(_details(_planes(Optics.lens(clear.shape, blur, 1)(clear), 1)))
+        trust = np.maximum(correlation, 0) ** 4 + 1e-9
+        self.match = float(np.average(correlation > _ALIKE, weights=sizes))
+        self.is_matched = self.match > _LEAST_MATCH
+        detail = np.average(np.log(likeness(new)[0] / sharp_sizes), weights=trust)
+        detail += math.log(math.hypot(*sharpening, 1.5) / math.hypot(*blur, 1.5)) / 2
         # The logarithm of the ratio of detail to noise, now over then.
-        self.clarity = math.log(detail * math.hypot(clear_noise, _QUIET) / math.hypot(now.noise, _QUIET))
-        soft = blurred(clear, self._sigma)
-        self._colours = self._fit_colours(soft, now.background, trust)
-        self._background = self._trusted(soft, now.background)
+        self.clarity = float(detail) + math.log(math.hypot(then.noise, _QUIET) / math.hypot(now.noise, _QUIET))
 
-    def _detail(self, plane: Array) -> Array:
-        return np.subtract(plane, blurred(plane, self._cell / 4), dtype=np.float32)
+        def misfit(optics: Optics) -> float:
+            gaps = np.abs(_details(_planes(optics(clear), 1)) - new).sum(axis=0)
+            return float((self._cells(gaps * steady) * trust).sum())
 
-    def _fit(self, old: Array, new: Array) -> _Fit:
-        return _Fit(*(cell_means(first * second, self._cell) for first, second in ((old, new), (old, old), (new, new))))
+        # Fog and glare add light, while a tone curve works on levels.
+        self.optics = min((self._fit(now.background, blur, power, trust, steady) for power in (1, 2)), key=misfit)
+        self._grains = self._leftovers(recent, now)
 
-    def _fit_colours(self, soft: Array, now: Array, trust: Array) -> Array:
-        """The matrix that mixes the channels, as another lamp or a camera's night mode does."""
-        gain = cell_means(self._gain, SPECK)
-        weights = resized(np.sqrt(trust, dtype=np.float32), gain.shape)
+    def _cells(self, plane: Array) -> Array:
+        return cell_means(plane, self._cell)
 
-        def details(picture: Array) -> Array:
-            planes = [cell_means(picture[..., channel], SPECK) for channel in range(picture.shape[2])]
-            return np.array([(plane - around(plane).mean(axis=0)) * weights for plane in planes])
+    def _fit(self, now: Array, blur: tuple[float, float], power: int, trust: Array, steady: Array) -> Optics:
+        soft, seen = _planes(Optics.lens(now.shape, blur, power)(self.clear.background), power), _planes(now, power)
+        old, new = _details(soft) * steady, _details(seen) * steady
 
-        old, new = details(soft) * gain, details(now)
-        power, cross = (np.einsum("ahw,bhw->ab", old, other).astype(float) for other in (old, new))
-        prior = (0.002 * power.trace() + 1e-6) * np.eye(len(old))
-        return np.linalg.solve(power + prior, cross + prior).astype(np.float32)
+        def gains(old: Array) -> Array:
+            """A cell with little to go on takes its neighbours' gain, then the overall one."""
+            cross, energy = (self._cells((old * other).sum(axis=0)) * trust for other in (new, old))
+            overall, prior = cross.sum() / (energy.sum() + 1e-12), 0.02 * energy.mean() + 1e-12
+            return np.maximum((_smoothed(cross) + prior * overall) / (_smoothed(energy) + prior), 0, dtype=np.float32)
 
-    def _through(self, picture: Array, channel: int) -> Array:
-        return sum(picture[..., index] * share for index, share in enumerate(self._colours[:, channel])) * self._gain
+        # The matrix that mixes the channels, as another lamp or a camera's night mode does.
+        weights, dimmed = resized(trust.astype(np.float32), old.shape[1:]), old * resized(gains(old), old.shape[1:])
+        energy, cross = (np.einsum("ahw,bhw->ab", dimmed * weights, other).astype(float) for other in (dimmed, new))
+        prior = (0.001 * energy.trace() + 1e-12) * np.eye(len(old))
+        colours = np.linalg.solve(energy + prior, cross + prior).astype(np.float32, order="C")
+        gain = gains(np.einsum("ahw,ab->bhw", old, colours))
+        gaps = seen - resized(gain, old.shape[1:]) * np.einsum("ahw,ab->bhw", soft, colours)
+        # The median of 7 x 7 cells keeps even a large vehicle that stands in one background out of the veil.
+        grids = [_filled(self._cells(gap * steady), self._cells(steady)) for gap in gaps]
+        veils = [np.sort(around(grid, 3), axis=0)[24] for grid in grids]
 
-    def _trusted(self, soft: Array, now: Array) -> Array:
-        """The background as it is now, except where things have come or gone: there, as the fit would have it."""
-        result, changed = np.empty_like(now), None
-        for channel in np.roll(np.arange(now.shape[2]), -1):  # green first, since it decides for all
-            gap = now[..., channel] - self._through(soft, channel)
-            veil = np.sort(around(cell_means(gap, self._cell)), axis=0)[4]
-            gap -= resized(veil, gap.shape)
-            changed = stands_out(gap) if changed is None else changed
-            result[..., channel] = to_bytes(now[..., channel] - changed * gap)
-        return result
+        def widened(grids: list[Array]) -> Array:
+            return np.stack([resized(grid, (len(grid), now.shape[1])) for grid in grids], axis=-1)
 
-    def shown(self, frame: Array, rng: np.random.Generator, harder: bool) -> Array:
-        """A clear frame as it would look now. A codec loses faint things first, which `harder` allows for."""
-        things = ((frame.astype(np.int16) - self.clear + 256) >> 1).astype(np.uint8)
-        extra_blur, contrast = (rng.uniform(0, 1), rng.uniform(0.7, 1.1)) if harder else (0, 1)
-        things = (blurred(things, math.hypot(self._sigma, extra_blur)) ^ 128).view(np.int8)
-        result = np.empty_like(frame)
-        for channel in range(frame.shape[2]):
-            result[..., channel] = to_bytes(self._through(things, channel) * np.float32(contrast) + 128)
-        if harder:  # a video codec sends what differs from the background, and sends it coarsely
-            smaller = tuple(int(side) for side in np.array(frame.shape[:2]) / rng.uniform(1, 2))
-            result = resized(compressed(resized(result, smaller), int(rng.integers(40, 100))), frame.shape)
-        total = result.astype(np.int16)
-        total *= 2
-        total += self._noises[rng.integers(NOISES)]
-        total += self._background
-        total -= 256
-        return total.clip(0, 255, out=total).astype(np.uint8)
+        return Optics(blur, colours, widened([gain] * len(old)), widened(veils), power)
+
+    def _leftovers(self, recent: list[Array], now: Scene) -> list[Array]:
+        """What real frames hold beyond the fit, plus 128: noise, rain, dirt and the codec's marks, but no things."""
+
+        def gap(picture: Array, other: Array) -> Array:
+            return np.subtract(picture, other, dtype=np.int16)
+
+        fitted, background = self.optics(self.clear.background), now.background
+        changed = now.things(fitted) | ~(now.steady & self.clear.steady)
+        moved = [now.things(frame) | ~now.steady for frame in recent]
+        lasting, grains = gap(background, fitted), []
+        lasting *= enlarged(~changed, background.shape)
+        del fitted
+        for first in range(GRAINS):
+            # Where something moved, the next frame fills in; and where all did, another part of the picture.
+            noise, missing = np.zeros_like(lasting), np.ones_like(changed)
+            for index in np.roll(np.arange(len(recent)), -2 * first)[:3]:
+                np.subtract(
+                    recent[index],
+                    background,
+                    noise,
+                    dtype=np.int16,
+                    where=enlarged(missing & ~moved[index], noise.shape),
+                )
+                missing &= moved[index]
+            if missing.any():
+                np.copyto(
+                    noise,
+                    np.roll(noise, [side // 2 for side in noise.shape[:2]], (0, 1)),
+                    where=enlarged(missing, noise.shape),
+                )
+            noise += lasting
+            noise += 128
+            grains.append(noise.clip(0, 255, out=noise).astype(np.uint8))
+        return grains
+
+    def shown(self, frame: Array, rng: np.random.Generator, varies: bool = False) -> Array:
+        """A clear frame as it would look now; or as it might, with some more blur and another exposure."""
+        optics = self.optics
+        if varies:
+            softer, exposure = rng.random(), math.exp(rng.normal(0, _DRIFT) * optics.power)
+            down, across = (math.hypot(sigma, softer) for sigma in optics.blur)
+            optics = optics._replace(blur=(down, across), gain=optics.gain * exposure, veil=optics.veil * exposure)
+        return optics(frame, self._grains[rng.integers(GRAINS)])

@@ -2,137 +2,146 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from edge_tta_runtime.engine import Recording, Statistics
-from edge_tta_runtime.info import Array
+from edge_tta_runtime.engine import Batch, Recording
+from edge_tta_runtime.info import Array, spans
 
 from ...base import Method
 from ...optimisers import Optimiser
 from ..config import Config
 from ..statistics import Basis, Weights, pooled
-from . import pictures
-from .imitation import Imitation
+from .lessons import Lesson, Lessons
 from .view import Window
 
-_HELD_OUT = 4  # one clear frame in this many is never trained on
+_PAIRS = 2  # of frames, for statistics
 _BETAS = (0.8, 0.95)
-_TINY = 1e-12
+_STEPS_A_JOB = 4
 
 
 class Marks(NamedTuple):
-    """On the lessons that are held out."""
+    """Means over the lessons that are held out."""
 
     agreement: float
     loss: float
+    confidence: float
+
+
+class _Answer(NamedTuple):
+    """The frozen model's, to a clear frame."""
+
+    target: Array
+    features: Array | None  # the input of a linear head
+    confidence: float
+
+
+def _falling(layers: int, depth: float) -> Array:
+    """From 1 in the first layer to 0 at that share of the way through."""
+    return np.maximum(1 - np.arange(layers, dtype=np.float32) / (depth * max(layers, 1)), 0)
 
 
 class Rehearsal:
-    """The passes of one course. Its generators pause after every few, so that each stretch is a short learning job."""
+    """The passes of one course. It pauses after every few, so that each stretch is a short learning job."""
 
-    def __init__(
-        self, method: Method, config: Config, window: Window, clear: Sequence[Array], imitation: Imitation, seed: int
-    ) -> None:
+    def __init__(self, method: Method, config: Config, window: Window, lessons: Lessons) -> None:
         self._method, self._engine, self._task, self._config = method, method.engine, method.task, config
-        self._window, self._clear, self._imitation, self._seed = window, clear, imitation, seed
-        self._rng, self.frozen = np.random.default_rng(seed), Weights.frozen(method.engine)
-        self._held = range(1, len(clear), _HELD_OUT)
-        self._taught = [frame for index, frame in enumerate(clear) if index not in self._held]
-        self._targets: dict[int, Array] = {}
-        self._moments: list[Statistics] = []
+        self._window, self._lessons, self.frozen = window, lessons, Weights.frozen(method.engine)
+        self._answers = [self._answer(lesson.clear) for lesson in lessons.held_out()]
+        self.clear_confidences = [answer.confidence for answer in self._answers]
+        self.steps = 0
 
     def _forward(self, picture: Array, weights: Weights, share: float | Array = 0.0, record: bool = False) -> Recording:
         frame = {self._window.spec.name: self._window.padded(picture)[None]}
         return self._engine.forward(frame, *weights, share, record=record)
 
-    def _logits(self, picture: Array, weights: Weights) -> Array:
-        return self._forward(picture, weights).outputs["logits"][0]
+    def _answer(self, clear: Array) -> _Answer:
+        outputs = self._forward(clear, self.frozen).outputs
+        logits = outputs["logits"][0]
+        return _Answer(self._task.target(logits), outputs.get("features"), self._task.confidence(logits))
 
-    def _target(self, index: int) -> Array:
-        if index not in self._targets:
-            recording = self._forward(self._clear[index], self.frozen)
-            self._targets[index] = self._task.target(recording.outputs["logits"][0])
-            self._moments = [*self._moments[-3:], recording.measured]
-        return self._targets[index]
+    def _loss(self, outputs: Batch, answer: _Answer) -> tuple[float, Batch]:
+        """With its gradient. A head's input says far more than a few logits do, and favours no class that was kept."""
+        if answer.features is not None and self._config.matches_features:
+            gap, size = outputs["features"] - answer.features, float(np.square(answer.features).sum()) + 1e-12
+            return float(np.square(gap).sum()) / size, {"features": 2 * gap / size}
+        loss, slope = self._task.distillation(outputs["logits"][0], answer.target)
+        return loss, {"logits": slope[None]}
 
-    def confidence(self, frames: Sequence[Array], weights: Weights) -> float:
-        return float(np.mean([self._task.confidence(self._logits(frame, weights)) for frame in frames]))
+    def confidence(self, picture: Array, weights: Weights) -> float:
+        return self._task.confidence(self._forward(picture, weights).outputs["logits"][0])
 
     def examine(self, weights: Weights) -> Marks:
-        rng, marks = np.random.default_rng(self._seed), []  # the same lessons every time, so that marks are paired
-        for index in self._held:
-            target = self._target(index)
-            logits = self._logits(self._imitation.shown(self._clear[index], rng, harder=True), weights)
-            marks.append((self._task.agreement(logits, target), self._task.distillation(logits, target)[0]))
-            del logits
-        agreement, loss = np.mean(marks, axis=0).tolist()
-        return Marks(agreement, loss) if np.isfinite(loss) else Marks(0.0, np.inf)
+        def marks(lesson: Lesson, answer: _Answer) -> Marks:
+            task, outputs = self._task, self._forward(lesson.shifted, weights).outputs
+            logits = outputs["logits"][0]
+            if not np.isfinite(logits.sum()):
+                return Marks(0.0, np.inf, 0.0)
+            return Marks(task.agreement(logits, answer.target), self._loss(outputs, answer)[0], task.confidence(logits))
 
-    def _moved(self, share: float) -> Weights:
-        """Statistics moved by the shift between a clear frame and its lesson, which differ in nothing else."""
-        clear = self._taught[0]
-        paired = Basis(self._engine, self._forward(clear, self.frozen).measured)
-        depth = np.linspace(0, 1, len(paired.movable))
-        shares = (share * np.maximum(1 - 2 * depth, 0) * paired.movable).astype(np.float32)
-        used = self._forward(self._imitation.shown(clear, self._rng, harder=False), paired.frozen, shares).used
-        return paired.outward(Weights(paired.frozen.values, used))
+        return Marks(*np.mean(list(map(marks, self._lessons.held_out(), self._answers)), axis=0).tolist())
 
-    def _gradient(self, weights: Weights, is_collage: bool) -> Array | None:
-        """Of the task's loss on a lesson of the view; or, on a collage, of the squared error of every output."""
-        if is_collage:
-            picture = pictures.collage(self._taught, self._rng)
-            wanted = self._logits(picture, self.frozen)
-        else:
-            picture = pictures.crowded(self._taught, self._imitation.clear, self._rng)
-            wanted = self._task.target(self._logits(picture, self.frozen))
-        recording = self._forward(self._imitation.shown(picture, self._rng, harder=True), weights, record=True)
-        logits = recording.outputs["logits"][0]
-        if is_collage:
-            slope = np.subtract(logits, wanted, out=wanted)
-            slope /= slope.size
-        else:
-            slope = self._task.distillation(logits, wanted)[1]
-        return self._method.gradient(recording, {"logits": slope[None]})
+    def _moved(self) -> tuple[Basis, Weights]:
+        """Statistics moved by the shift between clear frames and their lessons, which differ in nothing else."""
+        if not self._engine.info.batch_norms:
+            return Basis(self._engine, self.frozen.statistics), self.frozen
+        pairs = [self._lessons.plain() for _ in range(_PAIRS)]
+        basis = Basis(self._engine, pooled([self._forward(pair.clear, self.frozen).measured for pair in pairs]))
+        shares = self._config.paired_share * _falling(len(basis.movable), 0.5) * basis.movable
+        used = pooled([self._forward(pair.shifted, basis.frozen, shares).used for pair in pairs])
+        return basis, basis.outward(Weights(basis.frozen.values, used))
 
-    def _steps(self, basis: Basis, start: Weights) -> Iterator[Weights]:
-        config, (values, statistics) = self._config, basis.inward(start)
-        optimiser, rates = Optimiser("adam", betas=_BETAS), basis.rates(config.rehearsal_lr * self._method.options.lr)
-        sizes: dict[bool, float] = {}
-        for step in range(config.rounds * config.round_steps):
-            is_collage = int((step + 1) * config.collages) > int(step * config.collages)
-            gradient = self._gradient(Weights(values, statistics), is_collage)
-            if gradient is None:
-                return
-            # The two losses have unrelated scales, so each kind of gradient is divided by its own usual size.
-            size = float(np.sqrt(np.square(gradient * rates).sum())) + _TINY
-            sizes[is_collage] = 0.8 * sizes.get(is_collage, size) + 0.2 * size
-            decay = config.round_steps / (config.round_steps + step)
-            values = optimiser.step(values, gradient / sizes[is_collage], rates * decay)
+    def _rates(self, basis: Basis) -> Array:
+        """In proportion to each layer's mean scale, which differs tenfold between training recipes."""
+        trainable, values = self._engine.plan.trainable, basis.frozen.values
+        layers = list(dict.fromkeys(parameter.layer for parameter in self._engine.info.affine))
+        earliness, places = dict(zip(layers, _falling(len(layers), self._config.depth), strict=True)), spans(trainable)
+        scales = {p.layer: np.abs(values[places[p.name]]).mean() for p in trainable if p.kind == "scale"}
+        rates = np.float32([earliness[p.layer] * scales.get(p.layer, 1.0) for p in trainable])
+        return np.repeat(rates * (self._config.rehearsal_lr * self._method.options.lr), [p.size for p in trainable])
+
+    def _gradient(self, weights: Weights) -> Array | None:
+        lesson = self._lessons.varied()
+        answer = self._answer(lesson.clear)
+        recording = self._forward(lesson.shifted, weights, record=True)
+        del lesson
+        return self._method.gradient(recording, self._loss(recording.outputs, answer)[1])
+
+    def _descent(self, basis: Basis, start: Weights) -> Iterator[Weights]:
+        """Adam, one lesson a step. It yields a moving average of the values, which is far less noisy."""
+        (values, statistics), rates = basis.inward(start), self._rates(basis)
+        optimiser, average, usual = Optimiser("adam", betas=_BETAS), values, 0.0
+        while (gradient := self._gradient(Weights(values, statistics))) is not None:
+            # One lesson's gradient can be a hundred times another's, and would silence Adam for many steps.
+            size = float(np.sqrt(np.square(gradient * rates).sum())) + 1e-20
+            usual = 0.8 * (usual or size) + 0.2 * size
+            values = optimiser.step(values, gradient / max(usual, size / 2), rates)
+            values += self._config.rehearsal_pull * (basis.frozen.values - values)
+            self.steps += 1
             self._method.context.updates += 1
-            yield Weights(values, statistics)
+            average = values + min(self._config.averaging, self.steps / (self.steps + 2)) * (average - values)
+            yield Weights(average, statistics)
 
-    def improve(self, before: Marks, known: Weights | None) -> Generator[tuple[Weights, Marks] | None, None, None]:
+    def improve(self, before: Marks, known: Weights | None) -> Iterator[tuple[Weights, Marks] | None]:
         """Yields weights whenever they are the best so far. It ends once a round of steps has gained next to nothing."""
         config, best, start = self._config, before, self.frozen
-        basis = Basis(self._engine, pooled(self._moments))
-        moved = [self._moved(config.paired_share)] if basis.movable.any() and config.paired_share else []
-        for weights in [*moved, *([known] if known else [])]:
-            marks = self.examine(weights)
-            is_better = marks.loss < best.loss
-            best, start = (marks, weights) if is_better else (best, start)
-            yield (weights, marks) if is_better else None
-        if self._engine.plan.level != "gradients":
+        basis, moved = self._moved()
+        for weights in (known, moved):
+            if weights is not None and weights is not self.frozen:
+                marks = self.examine(weights)
+                best, start = (marks, weights) if marks.loss < best.loss else (best, start)
+                yield (weights, marks) if best is marks else None
+        if self._engine.plan.level != "gradients" or not self._engine.plan.trainable:
             return
-        for step, inner in enumerate(self._steps(basis, start), 1):
-            if step % config.round_steps:
+        for step, inner in zip(range(1, 1 + config.most_steps), self._descent(basis, start), strict=False):
+            if not step % config.round_steps:
+                weights, earlier = basis.outward(inner), best
+                marks = self.examine(weights)
+                best = min(best, marks, key=lambda each: each.loss)
+                yield (weights, marks) if best is marks else None
+                if marks.loss > (1 - config.least_progress) * earlier.loss:
+                    return
+            elif not step % _STEPS_A_JOB:
                 yield None
-                continue
-            weights, earlier = basis.outward(inner), best
-            marks = self.examine(weights)
-            best = min(best, marks, key=lambda each: each.loss)
-            yield (weights, marks) if best is marks else None
-            if marks.loss > (1 - config.least_progress) * earlier.loss and (step > config.round_steps or start is known):
-                return

@@ -1,8 +1,9 @@
-"""The clear view: a few frames of it that differ, which are all that rehearsal knows of right answers."""
+"""The clear view: some frames of it that differ, which are all that rehearsal knows of right answers."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -10,9 +11,12 @@ import numpy as np
 from edge_tta_runtime.info import Array, Input
 
 from ..glance import picture
+from .pictures import decoded, encoded
 
-_KEPT_BYTES, _FEWEST_KEPT, MOST_KEPT = 10 << 20, 8, 32
-_SKETCH_SIDE = 48  # pixels that are compared along the shorter side
+MOST_KEPT = 32
+_QUALITY = 90  # of JPEG, which makes a frame about a tenth of its size
+_LEAST_BYTES = 5 << 19
+_SKETCH_SIDE = 64  # pixels that are compared along the longer side
 _OTHER_ANSWER = 255.0  # how far apart two frames count as when different things were found in them
 
 
@@ -36,36 +40,71 @@ class Window(NamedTuple):
         return image
 
 
-class Sample(NamedTuple):
-    picture: Array
-    found: frozenset[str]
-    confidence: float
+class Keyframe(NamedTuple):
+    jpeg: bytes
+    sketch: Array
+    answer: int  # a checksum of the kinds of thing that the frozen model found in it
 
 
-def kept_bytes(spec: Input) -> int:
-    """The most that a `ClearView` holds."""
-    return min(max(_KEPT_BYTES, _FEWEST_KEPT * spec.frame_bytes), MOST_KEPT * spec.frame_bytes)
+def _sketch(picture: Array) -> Array:
+    step = -(-max(picture.shape) // _SKETCH_SIDE)
+    return picture[::step, ::step, picture.shape[2] // 2].astype(np.int16)
 
 
 class ClearView:
     """Keeps the frames that lie farthest apart, so that rare things stay and an empty hour takes one place."""
 
-    def __init__(self, window: Window) -> None:
-        self.window, self.samples = window, list[Sample]()
-        self.frames = 0  # for which it has been seen
-        self._gaps = np.full((MOST_KEPT, MOST_KEPT), math.inf)
+    @staticmethod
+    def bytes_for(spec: Input) -> int:
+        return min(max(_LEAST_BYTES, 2 * spec.frame_bytes), MOST_KEPT * spec.frame_bytes)
 
-    def offer(self, sample: Sample) -> None:
-        step = max(1, min(sample.picture.shape[:2]) // _SKETCH_SIDE)
-        sketch, gaps = sample.picture[::step, ::step].astype(np.float32), np.full(MOST_KEPT, math.inf)
-        for index, other in enumerate(self.samples):
-            gaps[index] = math.sqrt(np.square(sketch - other.picture[::step, ::step]).mean())
-            gaps[index] += _OTHER_ANSWER * (other.found != sample.found)
-        place = len(self.samples)
-        if place == min(MOST_KEPT, kept_bytes(self.window.spec) // sample.picture.nbytes):
-            place = int(self._gaps.min(axis=1).argmin())
-            gaps[place] = math.inf
-            if gaps.min() <= self._gaps.min():
-                return
-        self.samples[place : place + 1] = [sample]
-        self._gaps[place], self._gaps[:, place] = gaps, gaps
+    def __init__(self, window: Window) -> None:
+        self.window, self.keyframes = window, list[Keyframe]()
+        self.frames = 0  # for which it has been seen
+        self._gaps = np.zeros((0, 0))  # between each two keyframes
+        self._is_full = False
+
+    @property
+    def stride(self) -> int:
+        """How many frames apart those should be that are offered."""
+        return 5 if self._is_full else 2
+
+    def offer(self, picture: Array, answer: int, jpeg: bytes = b"") -> None:
+        sketch, gaps = _sketch(picture), np.full(len(self.keyframes) + 1, math.inf)
+        if self.keyframes:
+            _, sketches, answers = zip(*self.keyframes, strict=True)
+            gaps[:-1] = np.sqrt(np.square(np.array(sketches) - sketch, dtype=np.float32).mean(axis=(1, 2)))
+            gaps[:-1] += _OTHER_ANSWER * (np.array(answers) != answer)
+        if self._is_full and gaps.min() <= self._gaps.min():
+            return
+        kept = [*self.keyframes, Keyframe(jpeg or encoded(picture, _QUALITY), sketch, answer)]
+        self._gaps, room = np.pad(self._gaps, (0, 1)), self.bytes_for(self.window.spec)
+        self._gaps[-1] = self._gaps[:, -1] = gaps
+        while len(kept) > MOST_KEPT or sum(len(each.jpeg) + each.sketch.nbytes for each in kept) > room:
+            nearest = int(self._gaps.min(axis=1).argmin())
+            self._gaps, self._is_full = np.delete(np.delete(self._gaps, nearest, 0), nearest, 1), True
+            del kept[nearest]
+        self.keyframes = kept
+
+    def state(self) -> dict[str, Array]:
+        (spec, rows, columns), kept = self.window, self.keyframes
+        edges = [*rows.indices(spec.shape[0])[:2], *columns.indices(spec.shape[1])[:2]]
+        return {
+            "frames.view": np.array(
+                [self.frames, *edges, *(n for each in kept for n in (len(each.jpeg), each.answer))]
+            ),
+            "frames.view.jpeg": np.frombuffer(b"".join(each.jpeg for each in kept), np.uint8),
+        }
+
+    @classmethod
+    def restored(cls, state: Mapping[str, Array], spec: Input) -> ClearView:
+        frames, top, bottom, left, right, *table = map(int, state["frames.view"][: 5 + 2 * MOST_KEPT])
+        view, start = cls(Window(spec, slice(top, bottom), slice(left, right))), 0
+        view.frames, shape = frames, view.window.picture(np.broadcast_to(0, spec.shape)).shape
+        for size, answer in zip(table[::2], table[1::2], strict=True):
+            jpeg, start = state["frames.view.jpeg"][start : start + size].tobytes(), start + size
+            try:
+                view.offer(decoded(jpeg, shape), answer, jpeg)
+            except (OSError, SyntaxError) as error:
+                raise ValueError("a frame of its clear view is damaged") from error
+        return view
