@@ -20,12 +20,12 @@ class Config:
     # Rehearsal
     depth: float = 1.0  # the share of the layers that may change, the earliest first
     paired_share: float = 0.7  # of the shift that the first layer's statistics move by, before any step
-    rehearsal_lr: float = 1.5  # in the first layer, times the option `lr`
+    rehearsal_lr: float = 2.5  # in the first layer, times the option `lr`
     rehearsal_pull: float = 0.015  # towards the frozen values, in each step
     averaging: float = 0.9  # the decay of the moving average of values that is served
     matches_features: bool = True  # where the model ends in a linear head, its input is what is matched
     hardens: bool = True  # lessons get more blur and JPEG at random
-    crowd: int = 3  # keyframes whose things are laid into each lesson
+    crowd: int = 2  # keyframes whose things are laid into each lesson
     collages: float = 0.25  # the share of lessons that show things which were never in view
     round_steps: int = 32
     most_steps: int = 96

@@ -98,7 +98,8 @@ class Auto(Method):
         logits = frames.logits(index, weights or self.frozen)
         if weights is not None and not np.isfinite(logits).all():
             weights, logits = None, frames.logits(index, self.frozen)
-        self.values, self.statistics = weights or self.frozen
+        if not seen.fault:
+            self.values, self.statistics = weights or self.frozen
         self._news.answered(weights is not None)
         if fixed:
             fixed.learn(next(iter(frame.values()))[0], logits[0])
@@ -107,7 +108,7 @@ class Auto(Method):
         return logits, weights is not None
 
     def conditions(self) -> list[tuple[str, Array, Statistics]]:
-        return self._fixed.conditions() if self._fixed else []
+        return (self._fixed.conditions() if self._fixed else []) + (self._varied.remembered() if self._varied else [])
 
     def state(self) -> dict[str, Array]:
         state = super().state()

@@ -60,10 +60,10 @@ class Condition:
         signatures, signs = (np.array(part) for part in zip(*recent, strict=True))
         signature, half = signatures.mean(axis=0), len(recent) // 2
         condition = cls(signature, signs.mean(axis=0), signature, frames=len(recent))
-        # Frames of two cameras in turn may each be still, and yet their mean is like neither.
         has_settled = np.sort(np.square(signatures - signature).sum(axis=1))[half] < 2**2
         has_settled &= distance(signatures[:half].mean(axis=0), signature) < 0.5
-        is_still = (signs[:half] * signs[-half:]).mean() > _STILL and all(map(condition.shows, recent))
+        has_no_cut = (signs[1:] * signs[:-1]).mean(axis=1).min() > _STILL
+        is_still = has_no_cut and (signs[:half] * signs[-half:]).mean() > _STILL
         return condition if has_settled and is_still else None
 
     def shows(self, frame: Descriptor) -> bool:

@@ -24,7 +24,7 @@ from .view import MOST_KEPT, ClearView
 
 FEWEST_KEYFRAMES = 4
 _BACKGROUND_FRAMES, _STRIDE = 5, 6  # frames that a background is made of, and how far apart the recent ones are
-_LIBRARY_BYTES = 3 << 20  # Pillow's filters and JPEG codec, and NumPy's transforms
+_LIBRARY_BYTES = 6 << 20  # Pillow's filters and JPEG codec, and NumPy's transforms
 _PICTURES = 11  # alive at once
 
 

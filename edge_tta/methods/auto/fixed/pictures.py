@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import io
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
-from PIL import Image
-from PIL.JpegImagePlugin import JpegImageFile
 
 from edge_tta_runtime.info import Array
 
+if TYPE_CHECKING:
+    from PIL import Image
+
+_BILINEAR, _LEFT_TO_RIGHT = 2, 0  # Pillow's, which is imported only once a view proves to be fixed
 SPECK = 8  # pixels; what stands out over a square of this side is a thing, and not noise
 _ALIGNED_SIDE = 320  # pixels; larger pictures are aligned on every second or third one
 _REACH = 8  # a picture may have moved by one part in this many
@@ -18,12 +21,14 @@ _BAND = 32  # rows
 
 
 def _image(picture: Array) -> Image.Image:
+    from PIL import Image
+
     return Image.fromarray(picture[..., 0] if picture.shape[2:] == (1,) else picture)
 
 
 def resized(picture: Array, shape: Sequence[int]) -> Array:
     """Also takes one plane of float32."""
-    image = _image(picture).resize((int(shape[1]), int(shape[0])), Image.Resampling.BILINEAR)
+    image = _image(picture).resize((int(shape[1]), int(shape[0])), _BILINEAR)
     return np.asarray(image).reshape(*shape[:2], *picture.shape[2:])
 
 
@@ -35,6 +40,8 @@ def encoded(picture: Array, quality: int) -> bytes:
 
 def decoded(jpeg: bytes, shape: tuple[int, ...] | None = None) -> Array:
     """With a `shape`, a picture of any other is refused before it takes memory."""
+    from PIL.JpegImagePlugin import JpegImageFile
+
     image = JpegImageFile(io.BytesIO(jpeg))
     if shape not in (None, (image.height, image.width, len(image.getbands()))):
         raise ValueError("a frame of its clear view has the wrong shape")
@@ -42,7 +49,7 @@ def decoded(jpeg: bytes, shape: tuple[int, ...] | None = None) -> Array:
 
 
 def mirrored(picture: Array) -> Array:
-    return np.atleast_3d(np.asarray(_image(picture).transpose(Image.Transpose.FLIP_LEFT_RIGHT)))
+    return np.atleast_3d(np.asarray(_image(picture).transpose(_LEFT_TO_RIGHT)))
 
 
 def grey(picture: Array) -> Array:
@@ -51,7 +58,7 @@ def grey(picture: Array) -> Array:
 
 def cell_means(plane: Array, side: int) -> Array:
     """Of a plane of any type, over squares of `side` pixels. Those at the far edges may be smaller."""
-    return np.asarray(Image.fromarray(plane.astype(np.float32, copy=False)).reduce(side))
+    return np.asarray(_image(plane.astype(np.float32, copy=False)).reduce(side))
 
 
 def around(grid: Array, reach: int = 1) -> Array:
