@@ -68,7 +68,7 @@ class Classification(Task):
 
     def distillation(self, logits: Array, target: Array) -> tuple[float, Array]:
         prediction, teacher = self.prediction(logits[None]), target[None].astype(np.float32)
-        loss = -float((teacher * prediction.log_p).sum(axis=1).mean())
+        loss = float((teacher * (np.log(teacher + 1e-12) - prediction.log_p)).sum(axis=1).mean())
         return loss, prediction.cross_entropy_gradient(teacher)[0]
 
     def agreement(self, logits: Array, target: Array) -> float:

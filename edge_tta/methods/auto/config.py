@@ -28,8 +28,8 @@ class Config:
     crowd: int = 2  # keyframes whose things are laid into each lesson
     collages: float = 0.25  # the share of lessons that show things which were never in view
     round_steps: int = 32
-    most_steps: int = 96
-    least_progress: float = 0.02  # the share of the held-out loss that a round must remove to earn another
+    most_steps: int = 192
+    least_progress: float = 0.1  # the share of the held-out loss that a round must remove to earn another
 
     # The gate on a fixed view
     least_confidence: float = 0.25  # of the frozen model on its surest clear frame; with less it has nothing to teach

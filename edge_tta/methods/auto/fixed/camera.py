@@ -87,7 +87,7 @@ class FixedCamera:
             self._announce(present)
             self._follow(present, image)
             if present.is_clear and not is_plainly_other and self._served is None:
-                self._keep(image, logits)
+                self._keep(present, image, logits)
         self._attend(image)
 
     def _newcomer(self) -> Condition | None:
@@ -142,7 +142,7 @@ class FixedCamera:
         condition.clear = condition.signature
         del self._conditions[1 + self._config.remembered :]
 
-    def _keep(self, image: Array, logits: Array) -> None:
+    def _keep(self, present: Condition, image: Array, logits: Array) -> None:
         view, task = self._view, self._method.task
         if view is None:
             return
@@ -151,7 +151,12 @@ class FixedCamera:
             self._method.context.event("view", "a fixed view was taken as the clear one")
         if not view.frames % view.stride and np.isfinite(logits).all():
             found = sorted(set(task.found(task.result(logits, Geometry.whole(*image.shape[1::-1])))))
-            view.offer(view.window.picture(image), zlib.crc32(repr(found).encode()))
+            answer, first = zlib.crc32(repr(found).encode()), self._conditions[0].signature
+            # The first minutes of a slow fog or dusk pass for clear, but must not fill the places of better frames.
+            is_typical = distance(self._signature, present.signature) < self._config.radius / 2
+            is_dull = (first - present.signature)[_DETAIL] * SPREAD[_DETAIL] > self._config.clarity
+            if not is_dull and (is_typical or view.lacks(answer)):
+                view.offer(view.window.picture(image), answer)
 
     def _attend(self, image: Array) -> None:
         course = self._method.context.shared.get("course")
@@ -178,9 +183,7 @@ class FixedCamera:
         elif finding.kind == "elsewhere":
             condition.is_elsewhere = condition.weights is None  # else it is the same view, in a still denser fog
         else:
-            # Against the frames that are kept, each step of a slow dusk would pass for clear.
-            lost = (self._conditions[0].signature - condition.signature)[_DETAIL] * SPREAD[_DETAIL]
-            condition.is_clear = finding.kind == "clear" and lost < self._config.clarity
+            condition.is_clear = finding.kind == "clear"
             condition.weights, condition.scores = finding.weights, finding.scores
             if condition.weights is not None:
                 self._news.scores(*condition.scores)

@@ -88,7 +88,9 @@ class Course:
         before, sure_then = rehearsal.examine(rehearsal.frozen), float(np.mean(rehearsal.clear_confidences))
         untaught = Finding("clear" if imitation.clarity > -config.clarity else "harmless")
         # Between two pictures that are about as good, as under two lamps, the older answers may be the wrong ones.
-        is_worse = config.confidence_weight * (sure_then - before.confidence) - imitation.clarity > config.clarity
+        # But a model can be sure and wrong, so a rise in its confidence cannot outweigh a picture that is far worse.
+        doubt = max(config.confidence_weight * (sure_then - before.confidence), -config.clarity)
+        is_worse = doubt - imitation.clarity > config.clarity
         has_answers = max(rehearsal.clear_confidences) > config.least_confidence
         if not (is_worse and has_answers) or before.agreement > 1 - config.least_gain:
             yield untaught

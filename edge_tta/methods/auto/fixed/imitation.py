@@ -112,7 +112,7 @@ class Imitation:
         blur, sharpening = _blur(spectra[0], spectra[1], clear.shape), _blur(spectra[1], spectra[0], clear.shape)
         del spectra
         sizes, correlation = likeness(_details(_planes(Optics.lens(clear.shape, blur, 1)(clear), 1)))
-        trust = np.maximum(correlation, 0) ** 4 + 1e-9
+        trust = np.maximum(correlation - 0.3, 0) ** 3 + 1e-9
         self.match = float(np.average(correlation > _ALIKE, weights=sizes))
         self.is_matched = self.match > _LEAST_MATCH
         detail = np.average(np.log(likeness(new)[0] / sharp_sizes), weights=trust)

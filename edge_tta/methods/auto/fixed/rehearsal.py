@@ -125,7 +125,7 @@ class Rehearsal:
             yield Weights(average, statistics)
 
     def improve(self, before: Marks, known: Weights | None) -> Iterator[tuple[Weights, Marks] | None]:
-        """Yields weights whenever they are the best so far. It ends once a round of steps has gained next to nothing."""
+        """Yields weights whenever they are the best so far. It ends once a round of steps has gained little."""
         config, best, start = self._config, before, self.frozen
         basis, moved = self._moved()
         for weights in (known, moved):
@@ -141,7 +141,9 @@ class Rehearsal:
                 marks = self.examine(weights)
                 best = min(best, marks, key=lambda each: each.loss)
                 yield (weights, marks) if best is marks else None
-                if marks.loss > (1 - config.least_progress) * earlier.loss:
+                if marks.loss > (1 - config.least_progress) * earlier.loss and (
+                    step > config.round_steps or start is known
+                ):
                     return
             elif not step % _STEPS_A_JOB:
                 yield None

@@ -47,8 +47,10 @@ class Keyframe(NamedTuple):
 
 
 def _sketch(picture: Array) -> Array:
+    """Of one contrast, so that frames differ by what is in them and not by their light."""
     step = -(-max(picture.shape) // _SKETCH_SIDE)
-    return picture[::step, ::step, picture.shape[2] // 2].astype(np.int16)
+    plane = picture[::step, ::step, picture.shape[2] // 2].astype(np.float32)
+    return ((plane - plane.mean()) * (50 / (plane.std() + 1))).astype(np.int16)
 
 
 class ClearView:
@@ -68,6 +70,9 @@ class ClearView:
     def stride(self) -> int:
         """How many frames apart those should be that are offered."""
         return 5 if self._is_full else 2
+
+    def lacks(self, answer: int) -> bool:
+        return sum(each.answer == answer for each in self.keyframes) < 2
 
     def offer(self, picture: Array, answer: int, jpeg: bytes = b"") -> None:
         sketch, gaps = _sketch(picture), np.full(len(self.keyframes) + 1, math.inf)
