@@ -1,10 +1,10 @@
-"""The README's picture: a detector on a fixed view in simulated fog, frozen beside adapted.
+"""The README's picture: a detector on a fixed view, clear, and then in simulated fog, frozen beside adapted.
 
     python -m benchmarks.accuracy.picture yolov5n.etta WORK docs/fog.jpg
 
 The scene is put together from scikit-image's photographs, so that anyone may use it: the photographer is by Lav
 Varshney, and the brick, gravel and grass are by CC0Textures, all CC0. Figures walk past a wall, at other places and
-sizes in the fog than while it was clear. Both halves are what `edge-tta run --compare --save-video` drew.
+sizes in the fog than while it was clear. Each panel is what `edge-tta run --compare --save-video` drew.
 """
 
 import argparse
@@ -23,6 +23,7 @@ from edge_tta.evaluation.camera.simulator import Simulator
 from edge_tta.evaluation.trials import write_clip
 
 WIDTH, HEIGHT, CLEAR, FOGGY = 640, 360, 240, 300
+SHOWN = 150, CLEAR + FOGGY - 1
 
 
 def yard():
@@ -78,5 +79,8 @@ if __name__ == "__main__":
     options = ["--compare", "--save-video", both, "--output", given.work / "boxes.jsonl"]
     subprocess.run([sys.executable, "-m", "edge_tta", "run", given.bundle, clip, *options], check=True)
     with av.open(str(both)) as video:
-        *_, last = video.decode(video=0)
-        last.to_image().save(given.picture, quality=88)
+        clear, foggy = (each.to_image() for n, each in enumerate(video.decode(video=0)) if n in SHOWN)
+    picture = Image.new("RGB", (3 * WIDTH, HEIGHT))
+    picture.paste(clear)  # its right half is covered next
+    picture.paste(foggy, (WIDTH, 0))
+    picture.resize((2 * WIDTH, 2 * HEIGHT // 3)).save(given.picture, quality=90)

@@ -53,7 +53,7 @@ def _graph_facts(bundle: Bundle) -> dict[str, Any]:
 def describe(path: str, threads: int, with_graph: bool = False) -> dict[str, Any]:
     bundle = Bundle(path)
     info = bundle.info
-    ledger = Ledger(info, Ceiling(None, whole_process=True), tasks.of(info).result_bytes)
+    ledger = Ledger(info, Ceiling(None, whole_process=True), tasks.of(info).lone_result_bytes)
     fixed = ledger.fixed({"libraries": FFMPEG_BYTES, "margin": MARGIN_BYTES})
     return {
         "model": info.name,

@@ -177,6 +177,7 @@ class Setup(contextlib.ExitStack):
             reserve=reserve,
             settings=self._settings,
             cameras=cameras,
+            keeps_result=False,
             **{key: given[key] for key in ("threads", "seed", "adapt_budget", "compare")},
             **given["settings"],
         )

@@ -195,6 +195,7 @@ class Pipeline:
 
     def _answer(self, stream: Stream, frame: Frame) -> Answer:
         with memory_for(f"frame {frame.number} of {frame.file or stream.source}"):
+            self._latest = None  # first, since a detector's raw output is large
             self._latest = stream.answer(frame)
         return self._latest
 

@@ -36,6 +36,7 @@ class Adapter(Camera):
     holds one up. Both make results depend on timing. `reserve` sets bytes aside under the ceiling, by name.
     `threshold`, `iou`, `classes` and `top_k` go to the task, unless the method has an option of that name; `settings`
     gives them to the task in any case. `cameras` names those that are known in advance, so that one plan serves all.
+    `keeps_result=False` promises that each result is dropped before the next call.
     """
 
     def __init__(
@@ -55,6 +56,7 @@ class Adapter(Camera):
         value_range: Sequence[float] | None = None,
         settings: tasks.Settings | None = None,
         cameras: Sequence[str] = (),
+        keeps_result: bool = True,
         **options: Any,
     ) -> None:
         if not isinstance(adapt_budget, int | float) or not 0 <= adapt_budget <= 1:
@@ -67,7 +69,8 @@ class Adapter(Camera):
         settings = dataclasses.replace(settings or tasks.Settings(), **{key: options.pop(key) for key in keys})
         parsed, task = methods.parse_options(kind, options), tasks.of(model.info, settings)
         ceiling = memory if isinstance(memory, Ceiling) else Ceiling(memory)
-        ledger = Ledger(model.info, ceiling, task.result_bytes * (1 + bool(compare)), reserve)
+        result_bytes = task.result_bytes if keeps_result else task.lone_result_bytes
+        ledger = Ledger(model.info, ceiling, result_bytes * (1 + bool(compare)), reserve)
         scheduler = UpdateScheduler(adapt_budget, background)
         count = max(1, len(set(cameras)))
         runtime = Runtime(model, task, kind, parsed, ceiling, threads, ledger, scheduler, background, count)

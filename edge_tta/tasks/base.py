@@ -107,6 +107,11 @@ class Task(ABC):
         """The most that one frame's result takes: the caller's last is still alive while the next is made."""
         return 8 * math.prod(self.shape)
 
+    @property
+    def lone_result_bytes(self) -> int:
+        """The same, for a caller that has dropped its last."""
+        return max(self.result_bytes - 4 * math.prod(self.shape), 4 * math.prod(self.shape))
+
     @abstractmethod
     def result(self, logits: Array, geometry: Geometry) -> Result:
         """Decode one frame's answer. The adapter fills in `logits`, `adapted` and `geometry`."""

@@ -16,7 +16,7 @@ THRESHOLD, IOU = 0.25, 0.45
 MAX_BOXES = 300  # in a result, unless `top_k` says otherwise
 MAX_CANDIDATES = 8192  # the best of those over the threshold, which go on to suppression
 SAME_OBJECT = 0.5  # the intersection over union from which two boxes of a class count as one object
-_CHUNK = 512  # rows that are read whole at a time, so that a threshold of zero needs little more memory than any other
+_CHUNK = 256  # rows that are read whole at a time, so that a threshold of zero needs little more memory than any other
 
 
 class Boxes(NamedTuple):
