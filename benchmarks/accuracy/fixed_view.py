@@ -11,6 +11,7 @@ same frames with no shift. Guests are VOC photographs laid into the view, scored
 import argparse
 import ast
 import dataclasses
+import os
 import time
 from pathlib import Path
 
@@ -20,12 +21,12 @@ import edge_tta
 from benchmarks.accuracy.footage import CLIPS, GUESTS, SHIFTED, STAY, Footage, kept
 from edge_tta.evaluation import scores
 from edge_tta.evaluation.box_labels.boxes import COUNTED, Truth
-from edge_tta.evaluation.results import resampled
 from edge_tta.methods.auto import Auto
 
 LEARNING = [min(index, 2 * SHIFTED - 2 - index) for index in range(300)]  # forwards, and then part of the way back
 SCORED = list(range(SHIFTED - 4, 47, -4))
 VISITS = list(range(SHIFTED + STAY - 1, SHIFTED + STAY * GUESTS, STAY))
+RESAMPLES = 200
 RESIDENTS = ("person", "car", "truck")
 STORIES = {
     "sudden": "the shift sets in at once",
@@ -58,7 +59,8 @@ class Trial:
         self.score.labelled = False  # so that each box counts alike
         self.column = len(self.score.measures) - 1  # AP50, for boxes
         self.has_guests = self.frozen.info.task == "detect" and not given.no_guests
-        self._truths = {}
+        self._truths, self._morning = {}, given.cache / f"{os.getpid()}.state"
+        self._morning.unlink(missing_ok=True)
 
     def clear(self, story):
         frames = self.footage.clear()
@@ -95,7 +97,8 @@ class Trial:
         results = zip(indices, map(adapter, self.later(shift, story, indices)), strict=True)
         tallies = [self.score.tally(result, self._truths[index, story]) for index, result in results]
         units = np.arange(len(indices)) // (4 if indices is SCORED and self.footage.name != "jig" else 1)
-        return resampled(self.score, tallies, units, len(indices))[:, self.column]
+        weights = np.random.default_rng(0).exponential(size=(RESAMPLES, len(indices)))[:, units]
+        return self.score.pooled(tallies)(np.vstack([np.ones(len(units)), weights]))[:, self.column]
 
     def frozen_marks(self, shift, story, indices):
         story = story if story in ("nudged", "shaking") else "sudden"
@@ -106,14 +109,21 @@ class Trial:
         """An adapter that has lived through the story."""
         adapter, stride = edge_tta.load(self.given.bundle, threads=1), 5 if story == "sparse" else 1
         before = [*self.later(shift, story, range(150))] if story == "dawn" else []
-        for frame in [*before, *self.clear(story)][::stride]:
-            adapter(frame)
+        if story == "sudden" and self._morning.exists():
+            adapter.load_state(self._morning)
+        else:
+            for frame in [*before, *self.clear(story)][::stride]:
+                adapter(frame)
+            if story == "sudden":
+                adapter.save_state(self._morning, frames=True)
         indices = (LEARNING[:SHIFTED] + LEARNING[:SHIFTED][::-1]) * (story == "gradual")
         for step, index in enumerate(indices):
             clear, shifted = (next(self.later(each, story, [index])) for each in (None, shift))
             adapter((clear + (shifted - clear.astype(np.float32)) * (step / len(indices)) + 0.5).astype(np.uint8))
         for frame in self.later(shift, story, LEARNING[: 120 if indices else None : stride]):
             adapter(frame)
+            if adapter.history.event_counts["rehearsal"] and story == "sudden" and self.given.quick:
+                break
         return adapter
 
     def row(self, shift, story):
@@ -160,6 +170,7 @@ def main():
     )
     parser.add_argument("--set", action="append", default=[], help="a field of auto's Config, for an ablation")
     parser.add_argument("--clear-classes", type=int, help="the jig shows only so many classes while it is clear")
+    parser.add_argument("--quick", action="store_true", help="score as soon as a course has ended")
     parser.add_argument("--no-guests", action="store_true")
     given = parser.parse_args()
     given.cache.mkdir(parents=True, exist_ok=True)

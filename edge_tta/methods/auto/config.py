@@ -28,12 +28,12 @@ class Config:
     crowd: int = 2  # keyframes whose things are laid into each lesson
     collages: float = 0.25  # the share of lessons that show things which were never in view
     round_steps: int = 32
-    most_steps: int = 192
+    most_steps: int = 128
     least_progress: float = 0.1  # the share of the held-out loss that a round must remove to earn another
 
     # The gate on a fixed view
     least_confidence: float = 0.25  # of the frozen model on its surest clear frame; with less it has nothing to teach
-    least_gain: float = 0.05  # in agreement on held-out lessons
+    least_gain: float = 0.03  # in agreement on held-out lessons
     live_slack: float = 0.2  # how much less sure of real frames than the frozen model the rehearsed one may be
 
     # Varied frames

@@ -218,5 +218,6 @@ class FixedCamera:
                 condition.weights = Weights(frozen.values + state[f"values.fixed{index}"], statistics)
                 self._news.scores(*condition.scores)
             self._conditions.append(condition)
+        self._announced = next(iter(self._conditions), None)
         if "frames.view" in state and self._conditions:
             self._view = ClearView.restored(state, self._method.engine.info.inputs[0])

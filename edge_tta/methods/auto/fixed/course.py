@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
@@ -18,14 +19,14 @@ from .conditions import Condition
 from .imitation import Imitation
 from .lessons import Lessons
 from .pictures import decoded, encoded
-from .rehearsal import Rehearsal
+from .rehearsal import Marks, Rehearsal
 from .scene import Scene
 from .view import MOST_KEPT, ClearView
 
 FEWEST_KEYFRAMES = 4
 _BACKGROUND_FRAMES, _STRIDE = 5, 6  # frames that a background is made of, and how far apart the recent ones are
-_LIBRARY_BYTES = 6 << 20  # Pillow's filters and JPEG codec, and NumPy's transforms
-_PICTURES = 11  # alive at once
+_LIBRARY_BYTES = 5 << 20  # Pillow's filters and JPEG codec, and NumPy's transforms
+_FITTING, _STEPPING = 12, 6  # pictures that are alive at once; a step also holds the gradient of an output
 
 
 class Finding(NamedTuple):
@@ -41,7 +42,9 @@ class Course:
 
     @staticmethod
     def bytes_for(spec: Input, task: Task) -> int:
-        return _LIBRARY_BYTES + _PICTURES * spec.frame_bytes + MOST_KEPT // 4 * task.target_bytes
+        """Besides that gradient."""
+        pictures = max(_FITTING * spec.frame_bytes - 4 * math.prod(task.shape), _STEPPING * spec.frame_bytes)
+        return _LIBRARY_BYTES + pictures + MOST_KEPT // 4 * task.target_bytes
 
     def __init__(self, method: Method, config: Config, view: ClearView, condition: Condition, known: Weights | None):
         """`known` weights may be a better start than the frozen ones."""
@@ -98,15 +101,16 @@ class Course:
         least_sure = min(sure_of_live_frames(rehearsal.frozen), sure_then) - config.live_slack
         yield None
 
+        def passes(weights: Weights, marks: Marks) -> bool:
+            # Agreement on so few lessons is coarse, so a loss that has halved is evidence too.
+            needed = config.least_gain if marks.loss > before.loss / 2 else 0
+            # Lessons flatter a model that was trained on their like, so it must not have lost its way on real frames.
+            return marks.agreement > before.agreement + needed and sure_of_live_frames(weights) >= least_sure
+
         has_passed = False
         for best in rehearsal.improve(before, self._known):
             self.steps = rehearsal.steps
-            # Lessons flatter a model that was trained on their like, so it must not have lost its way on real frames.
-            if (
-                best
-                and best[1].agreement >= before.agreement + config.least_gain
-                and sure_of_live_frames(best[0]) >= least_sure
-            ):
+            if best and passes(*best):
                 has_passed = True
                 yield Finding("rehearsed", best[0], (before.agreement, best[1].agreement))
             else:

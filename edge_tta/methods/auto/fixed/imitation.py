@@ -10,7 +10,7 @@ import numpy as np
 from edge_tta_runtime.info import Array
 from edge_tta_runtime.native import kernels
 
-from .pictures import around, cell_means, enlarged, grey, resized, spectrum
+from .pictures import around, cell_means, enlarged, grey, quantile, resized, spectrum
 from .scene import Scene
 
 GRAINS = 3  # samples of the camera's noise
@@ -112,7 +112,8 @@ class Imitation:
         blur, sharpening = _blur(spectra[0], spectra[1], clear.shape), _blur(spectra[1], spectra[0], clear.shape)
         del spectra
         sizes, correlation = likeness(_details(_planes(Optics.lens(clear.shape, blur, 1)(clear), 1)))
-        trust = np.maximum(correlation - 0.3, 0) ** 3 + 1e-9
+        # One cell can match by chance, so its neighbours must bear it out.
+        trust = np.maximum(np.minimum(correlation, around(correlation).mean(axis=0)) - 0.3, 0) ** 3 + 1e-9
         self.match = float(np.average(correlation > _ALIKE, weights=sizes))
         self.is_matched = self.match > _LEAST_MATCH
         detail = np.average(np.log(likeness(new)[0] / sharp_sizes), weights=trust)
@@ -134,6 +135,8 @@ class Imitation:
     def _fit(self, now: Array, blur: tuple[float, float], power: int, trust: Array, steady: Array) -> Optics:
         soft, seen = _planes(Optics.lens(now.shape, blur, power)(self.clear.background), power), _planes(now, power)
         old, new = _details(soft) * steady, _details(seen) * steady
+        sizes = self._cells(np.square(old).sum(axis=0))
+        trust = trust / (1 + sizes / (4 * quantile(sizes, 0.75) + 1e-6))  # or one bold edge would decide for all
 
         def gains(old: Array) -> Array:
             """A cell with little to go on takes its neighbours' gain, then the overall one."""
