@@ -42,7 +42,7 @@ class Comparisons:
         rate = 2 / (self.count + 1)
         self.margin += rate * (margin - self.margin)
         self._square += rate * (margin**2 - self._square)
-        differ = frozen.found != adapted.found
+        differ = frozen.difference(adapted)
         self.changed += rate * (differ - self.changed)
         self.overturned += rate * (differ * math.exp(-frozen.uncertainty) - self.overturned)
         self._frozen.append(frozen.found)
@@ -55,7 +55,7 @@ class Comparisons:
 
     def check(self, adapted: Answer, unstepped: Answer, scenes: float) -> None:
         """In a true run of one class, the model gives that class without its steps too. The frozen one may not."""
-        self._checks.append(adapted.found == unstepped.found)
+        self._checks.append(adapted.difference(unstepped) < 0.5)
         self._checked_at = scenes
         self.has_collapsed = len(self._checks) == _CHECKS and sum(self._checks) <= _CHECKS / 4
 

@@ -28,6 +28,7 @@ _PIXELS = 32  # along each side, when a mask is judged
 class Answer(NamedTuple):
     found: Hashable
     uncertainty: float  # minus the logarithm of its confidence; not a number if the logits were not finite
+    mask: Array | None = None  # the classes of some of its pixels
 
     @classmethod
     def of(cls, task: tasks.Task, logits: Array) -> Answer:
@@ -36,7 +37,13 @@ class Answer(NamedTuple):
         if task.dense:
             logits = logits[:, :: -(-logits.shape[1] // _PIXELS), :: -(-logits.shape[2] // _PIXELS)]
         result = task.result(logits, Geometry.whole(1, 1))
-        return cls(frozenset(task.found(result)), -math.log(result.confidence))
+        return cls(frozenset(task.found(result)), -math.log(result.confidence), result.mask)
+
+    def difference(self, other: Answer) -> float:
+        """1 for another answer and 0 for the same; for masks, the share of pixels that differ."""
+        if self.mask is None or other.mask is None:
+            return float(self.found != other.found)
+        return float(np.mean(self.mask != other.mask))
 
 
 def effective_classes(answers: Collection[Hashable]) -> float:

@@ -24,8 +24,8 @@ class Gate:
         self.experience = 0.0  # scenes, under whatever conditions
 
     def note_scene(self, weight: float) -> None:
-        """Movement counts for half as much as usual, since it may well be of one subject. A mask holds many."""
-        self.experience += 1 if weight == 1 or self._task.dense else weight / 2
+        """Movement counts for half as much as usual, since it may well be of one subject."""
+        self.experience += 1 if weight == 1 else weight / 2
 
     @property
     def _is_experienced(self) -> bool:
@@ -36,7 +36,7 @@ class Gate:
         config, reference, comparisons = self._config, self._reference, condition.comparisons
         moved = condition.scenes - condition.cuts
         # Footage of one camera shares that camera's look, which only a long run of it can tell from a shift.
-        scenes = max(condition.cuts + moved * config.movement, moved * (self.knows_camera or self._task.dense))
+        scenes = max(condition.cuts + moved * config.movement, moved * self.knows_camera)
         if not self._task.dense and comparisons.answers >= _ENOUGH_ANSWERS:
             scenes = min(scenes, config.class_scenes * max(comparisons.adapted_classes, comparisons.frozen_classes))
         scenes = max(min(scenes, condition.learnt.frames), 1) if self._is_experienced else 1
@@ -58,8 +58,13 @@ class Gate:
     def _overturning(self, condition: Condition) -> float:
         """From 0 to 1: how plainly the frozen model is sure of a few classes that do not survive new statistics."""
         comparisons = condition.comparisons
+        if self._task.dense:  # a frame holds many classes, so its content overturns less, and a few frames show it
+            excess = comparisons.changed - self._config.overturned * 0.4
+            return _clipped(excess / _OVERTURNING_RANGE) * (
+                self._is_experienced and condition.scenes >= _ENOUGH_ANSWERS
+            )
         is_enough = min(comparisons.answers, condition.scenes) >= _OVERTURNING_ANSWERS
-        if self._task.dense or not is_enough or comparisons.adapted_classes <= comparisons.frozen_classes:
+        if not is_enough or comparisons.adapted_classes <= comparisons.frozen_classes:
             return 0.0
         excess = comparisons.overturned - self._config.overturned - 0.5 / math.sqrt(comparisons.count)
         return _clipped(excess / _OVERTURNING_RANGE)
@@ -72,10 +77,12 @@ class Gate:
         config, reference, comparisons = self._config, self._reference, condition.comparisons
         if reference.moments is None:
             return least
+        if self._task.dense:  # mean confidence is that of the large, easy regions, and says little
+            return config.trusted_allowance * self._overturning(condition)
         doubt = min(max(condition.uncertainty - reference.uncertainty, 0), config.doubt_allowance)
         doubt *= _clipped(comparisons.changed / config.least_changed - 1)
         regained = comparisons.regained_classes(self._task.info.classes, math.exp(-condition.uncertainty))
-        distrust = config.trusted_allowance * (1 if self._task.dense else self._overturning(condition))
+        distrust = config.trusted_allowance * self._overturning(condition)
         return least * reference.is_calibrated + doubt + config.regained_classes * regained + distrust
 
     def review(self, condition: Condition) -> None:
@@ -85,7 +92,7 @@ class Gate:
         allowance = self._allowance(condition, least)
         # A model that is only guessing grows surer by guessing fewer classes, and that is no gain.
         lost = max(math.log(comparisons.frozen_classes / comparisons.adapted_classes), 0)
-        lost *= config.lost_classes * (1 - condition.adapted_confidence)
+        lost *= config.lost_classes * (1 - condition.adapted_confidence) * (not self._task.dense)
         evidence = comparisons.margin - lost + condition.sign * allowance - least
         error = comparisons.error(condition.scenes)
         # Without a sign of shift, nothing but the comparisons speaks for it, so they are held to more.

@@ -12,7 +12,7 @@ from ..config import Config
 from ..glance import Glance
 
 KNOWN = 64  # scenes that are known again
-_STILL, _SAME, _UNRELATED = 0.9, 0.8, 0.3  # likeness of layouts
+_SAME_MASK, _STILL, _SAME, _UNRELATED = 0.95, 0.9, 0.8, 0.3  # likeness of layouts
 _LEAP = 0.15  # the loss of likeness times the signature's mean square step; movement makes less, and a cut more
 _MOVED = 0.6  # in spreads of the signature
 _AVERAGED = 16  # frames or keyframes
@@ -35,8 +35,9 @@ def _likeness(correlation: float, variation: float) -> float:
 class Watcher:
     """Picks keyframes: those that have moved on from the last one, or come long after it."""
 
-    def __init__(self, spread: Array, config: Config) -> None:
+    def __init__(self, spread: Array, config: Config, is_dense: bool = False) -> None:
         self._spread, self._config = spread, config
+        self._same = _SAME_MASK if is_dense else _SAME
         self._previous: Glance | None = None
         self._keyframe: Glance | None = None
         self._shared: Array | float = 0.0  # what keyframes have in common: a belt's rails, a lamp, a bank of fog
@@ -56,7 +57,7 @@ class Watcher:
         self._motion += ((_UNRELATED < likeness < _STILL) - self._motion) / _AVERAGED
         is_cut = is_calm and (likeness < _UNRELATED or (likeness < _SAME and (1 - likeness) * step > _LEAP))
         has_moved = (np.abs(seen.signature - last.signature) > _MOVED * self._spread).any()
-        is_new = bool(is_cut or has_moved or _likeness(seen.layout @ last.layout, self._variation) < _SAME)
+        is_new = bool(is_cut or has_moved or _likeness(seen.layout @ last.layout, self._variation) < self._same)
         self._still = 0 if is_new else self._still + 1
         if self._still % _PAUSE:
             return None

@@ -46,7 +46,7 @@ class VariedStream:
         self._spread, self._frozen = np.tile(SPREAD, len(method.engine.info.inputs)), Weights.frozen(method.engine)
         self._reference = Reference(method.engine, config)
         self._updater, self._gate = Updater(method, self._reference, config), Gate(method.task, self._reference, config)
-        self._watcher = Watcher(self._spread, config)
+        self._watcher = Watcher(self._spread, config, method.task.dense)
         self._track([Condition(Profile(self._spread), self._updater.untaught())])
         self._keyframe: Keyframe | None = None  # if the present frame is one that is to be learnt from
         self._is_fixed = False
@@ -140,10 +140,13 @@ class VariedStream:
 
     def _admit(self, frame: Batch, seen: Glance, keyframe: Keyframe, given: Answer) -> None:
         condition, config = self.condition, self._config
-        is_whole = keyframe.is_cut or not condition.scenes
+        is_whole, is_dense = keyframe.is_cut or not condition.scenes, self._method.task.dense
         # What moves through a fixed view leaves most of it as it was, unless it fills the view as on a belt.
-        is_passing = self._is_fixed and not is_whole and keyframe.variation < 0.5
-        if is_passing or not condition.known.add(seen.layout, keyframe.variation):
+        if self._is_fixed and not is_whole and (is_dense or keyframe.variation < 0.5):
+            return
+        # One street looks much like the next, and yet each gives a mask thousands of new pixels to learn from.
+        is_whole = is_whole or (is_dense and keyframe.is_new)
+        if not (condition.known.add(seen.layout, keyframe.variation) or (is_dense and is_whole)):
             return
         weight = 1.0 if is_whole else config.movement
         condition.scenes, condition.cuts = condition.scenes + weight, condition.cuts + is_whole
