@@ -1,11 +1,13 @@
-"""Times every command, and `auto` through the command line and the API, on small and large inputs.
+"""Times every task through the command line and the API, on small and large inputs, and then the other commands.
 
     python -m benchmarks.speed.commands DATA WORK
 
-DATA and WORK are as for ceilings.py. Each cell is wall time; a command's includes its start-up.
+DATA holds imagenet/, videos/ and detection/yolov5n.onnx. Bundles and sources are made in WORK, once. Each cell is wall
+time with two threads and the default method; a command's includes its start-up.
 """
 
 import argparse
+import itertools
 import subprocess
 import sys
 import time
@@ -17,29 +19,41 @@ import numpy as np
 import edge_tta
 from benchmarks.memory.ceilings import Bench
 
-FAMILIES = ("resnet18", "resnet50-int8", "mobilenetv2", "efficientnet_b0", "vit_tiny")
+from .tables import table
+
+RESNET = "timm:resnet18.tv_in1k"
 SOURCES = {"480p.mp4": 160, "4k.mp4": 24, "24mp-jpeg": 4}  # frames
-SIZES = ((224, 224), (1920, 1080), (3840, 2160))
+SIZES = ((320, 240), (1920, 1080), (3840, 2160))
+
+
+def models(data):
+    """By task: a title, what is exported, and how."""
+    from torchvision.models.segmentation import lraspp_mobilenet_v3_large
+
+    segmenter = lraspp_mobilenet_v3_large(weights_backbone=None).eval()
+    return {
+        "classify": ("ResNet-18", RESNET, {}),
+        "multilabel": ("ResNet-18", RESNET, {}),
+        "regress": ("ResNet-18", RESNET, {}),
+        "segment": ("LR-ASPP, 360 x 480", segmenter, {"size": (360, 480), "mean": (0.5,) * 3, "std": (0.25,) * 3}),
+        "detect": ("YOLOv5n", data / "detection/yolov5n.onnx", {}),
+    }
 
 
 def command(*words):
     start = time.perf_counter()
-    subprocess.run([sys.executable, "-m", "edge_tta", *map(str, words)], capture_output=True, check=True)
-    return time.perf_counter() - start
+    done = subprocess.run([sys.executable, "-m", "edge_tta", *map(str, words)], capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stderr)
+    return f"{time.perf_counter() - start:.1f}"
 
 
 def call(bundle, frames):
     with edge_tta.load(bundle, threads=2) as adapter:
         start = time.perf_counter()
-        for frame in frames * 8:
+        for frame in frames * 6:
             adapter(frame)
-        return (time.perf_counter() - start) / (8 * len(frames))
-
-
-def table(heads, rows):
-    print("\n| " + " | ".join(heads) + " |\n|---" + "|--:" * (len(heads) - 1) + "|")
-    for row in rows:
-        print("| " + " | ".join(row) + " |", flush=True)
+        return f"{1e3 * (time.perf_counter() - start) / (6 * len(frames)):.1f}"
 
 
 def main():
@@ -47,28 +61,32 @@ def main():
     parser.add_argument("data", type=Path)
     parser.add_argument("work", type=Path)
     given = parser.parse_args()
-    bench, clip = Bench(given.data, given.work, 2), given.data / "videos/bottle-detection.mp4"
+    bench, clip, rows = Bench(given.data, given.work, 2), given.data / "videos/bottle-detection.mp4", []
     with av.open(clip) as container:
-        pictures = [picture for picture, _ in zip(container.decode(video=0), range(12), strict=False)]
+        pictures = list(itertools.islice(container.decode(video=0), 12))
     arrays = [[np.asarray(picture.to_image(width=w, height=h)) for picture in pictures] for w, h in SIZES]
-
-    def family(name):
-        bundle = bench.bundle(name)
+    for task, (title, model, options) in models(given.data).items():
+        if not (bundle := given.work / f"{task}.etta").exists():
+            edge_tta.export(model, bundle, task=task, precision="int8", **options)
         runs = [command("run", bundle, bench.source(source), "--threads=2") for source in SOURCES]
-        return [name, *(f"{run:.1f}" for run in runs), *(f"{1e3 * call(bundle, frames):.1f}" for frames in arrays)]
-
+        rows.append([f"`{task}`", title, *runs, *(call(bundle, frames) for frames in arrays)])
     heads = [f"`run`, {count} frames of {source}, s" for source, count in SOURCES.items()]
-    table(["model", *heads, *(f"API, {w}x{h}, ms" for w, h in SIZES)], map(family, FAMILIES))
+    print(table(["task", "int8 model", *heads, *(f"API, {w} x {h}, ms" for w, h in SIZES)], rows, labels=2), flush=True)
 
-    bundle = bench.bundle("resnet18")
+    yolo = given.data / "detection/yolov5n.onnx"
+    bundle, live, state = (given.work / name for name in ("timed.etta", "live.onnx", "timed.state"))
+    state.unlink(missing_ok=True)
     others = {
-        "export": ["timm:resnet18.tv_in1k", "-o", given.work / "timed.etta"],
-        "inspect": [bundle],
-        "profile": [bundle],
-        "eval": [bundle, clip, "--shift=fog", "--frames=200"],
-        "demo": [],
+        "export": ["export", yolo, "--precision=int8", "-o", bundle],
+        "export --format onnx-live": ["export", yolo, "--format=onnx-live", "-o", live],
+        "inspect": ["inspect", bundle],
+        "run, one frame": ["run", bundle, clip, "--max-frames=1", "--state", state],
+        "fold": ["fold", bundle, live, "--state", state, "-o", given.work / "folded.onnx"],
+        "profile --memory 160MiB": ["profile", bundle, "--memory=160MiB"],
+        "eval, 200 frames": ["eval", bundle, clip, "--shift=fog", "--frames=200"],
+        "demo": ["demo"],
     }
-    table(["command", "s"], ([f"`{name}`", f"{command(name, *words):.1f}"] for name, words in others.items()))
+    print("\n" + table(["command", "s"], [[f"`{name}`", command(*words)] for name, words in others.items()]))
 
 
 if __name__ == "__main__":

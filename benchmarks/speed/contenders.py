@@ -1,23 +1,16 @@
-"""One contender in a process of its own. It runs a stretch of its stream each time that it is asked to.
+"""edge-tta and the runtimes that serve a frozen model, each at its best settings.
 
-Each builder returns a function from a batch of uint8 frames to class numbers, and imports only what it needs, so that
-the process's peak is the contender's own.
+A builder returns a function from a batch of uint8 frames to a list of class numbers, or of counts of boxes. It imports
+only what it needs, so that the process's peak is the contender's own.
 """
 
-import json
+import itertools
 import math
-import sys
-import time
 from pathlib import Path
 
 import numpy as np
 
-import edge_tta
-from edge_tta.memory import system
-
-
-def rate(job):
-    return 1e-3 * job["batch"] / 64 if "vit" in job["model"] else 2.5e-4 * min(1, job["batch"] / 32)
+SIDE, THRESHOLD, IOU = 640, 0.25, 0.45  # of detectors
 
 
 def normaliser(job):
@@ -27,49 +20,53 @@ def normaliser(job):
 
 
 def ours(job):
+    import edge_tta
+    from edge_tta_runtime.native import BUILD
+
+    assert job["isa"] in (BUILD, "native"), f"the {BUILD} kernels were loaded"
     options = {"batch_size": job["batch"]} if job["method"] in ("tent", "eata") else {}
     bundle = Path(job["folder"]) / f"{job['precision']}.etta"
     adapter = edge_tta.load(bundle, job["method"], threads=job["threads"], **options)
-    return lambda frames: adapter(frames).class_id
-
-
-def pytorch(job):
-    import timm
-    import torch
-
-    torch.set_num_threads(job["threads"])
-    layout = torch.channels_last if job["channels_last"] else torch.contiguous_format
-    module = timm.create_model(job["model"], pretrained=True).eval().requires_grad_(False).to(memory_format=layout)
-    for layer in module.modules() if job["method"] != "frozen" else ():
-        if isinstance(layer, torch.nn.BatchNorm2d | torch.nn.LayerNorm):
-            layer.requires_grad_(True)
-            layer.running_mean = layer.running_var = None
-    trained = [each for each in module.parameters() if each.requires_grad]
-    optimiser = torch.optim.SGD(trained, rate(job), momentum=0.9) if trained else None
-    forward = torch.compile(module) if job["compiled"] else module
-    mean, std = (255 * torch.tensor(job[key])[:, None, None] for key in ("mean", "std"))
-    limit, running = 0.4 * math.log(1000), None
 
     def answer(frames):
-        nonlocal running
-        images = ((torch.from_numpy(frames).permute(0, 3, 1, 2) - mean) / std).contiguous(memory_format=layout)
-        with torch.set_grad_enabled(optimiser is not None):
-            logits = forward(images)
-        losses = -(logits.softmax(1) * logits.log_softmax(1)).sum(1)
-        if job["method"] == "eata":
-            p, kept = logits.softmax(1).detach(), losses < limit
-            if running is not None:
-                kept &= torch.cosine_similarity(p, running[None]) < 0.05
-            if kept.any():
-                running = p[kept].mean(0) if running is None else 0.9 * running + 0.1 * p[kept].mean(0)
-            losses = (losses * (limit - losses.detach()).exp())[kept]
-        if optimiser is not None and len(losses):
-            losses.mean().backward()
-            optimiser.step()
-            optimiser.zero_grad()
-        return logits.argmax(1).numpy()
+        return [len(adapter(frames[0]).boxes)] if job["detects"] else adapter(frames).class_id.tolist()
 
+    answer.notes = lambda: {"updates": adapter.report()["updates"]}
     return answer
+
+
+def letterbox(frame):
+    import cv2
+
+    gain = SIDE / max(frame.shape[:2])
+    height, width = (round(side * gain) for side in frame.shape[:2])
+    top, left = (SIDE - height) // 2, (SIDE - width) // 2
+    bars = top, SIDE - height - top, left, SIDE - width - left
+    return cv2.copyMakeBorder(cv2.resize(frame, (width, height)), *bars, cv2.BORDER_CONSTANT, value=(114,) * 3)
+
+
+def _count_boxes(output):
+    """From YOLOv5's rows of box, objectness and classes, or YOLOv8's columns of box and classes."""
+    import cv2
+
+    if len(output) > output.shape[1]:
+        rows = output[output[:, 4] > THRESHOLD]
+        scores = rows[:, 5:] * rows[:, 4:5]
+    else:
+        rows = output[:, output[4:].max(axis=0) > THRESHOLD].T
+        scores = rows[:, 4:]
+    boxes = np.concatenate([rows[:, :2] - rows[:, 2:4] / 2, rows[:, 2:4]], axis=1)
+    return len(cv2.dnn.NMSBoxesBatched(boxes, scores.max(axis=1), scores.argmax(axis=1), THRESHOLD, IOU))
+
+
+def _served(job, network):
+    """Puts what the model's users put around `network`, which takes one uint8 frame at the model's size."""
+    if not job["detects"]:
+        return lambda frames: [int(network(frames[0]).argmax())]
+    import cv2
+
+    cv2.setNumThreads(1)  # its own workers would fight the runtime's for the cores
+    return lambda frames: [_count_boxes(network(letterbox(frames[0])).squeeze())]
 
 
 def onnx_runtime(job):
@@ -80,28 +77,46 @@ def onnx_runtime(job):
     # Idle threads would otherwise spin on while the decoder, or the next contender, needs the cores.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     session = onnxruntime.InferenceSession(Path(job["folder"]) / f"{job['precision']}.onnx", options)
-    normalise = normaliser(job)
-    return lambda frames: session.run(None, {"image": normalise(frames)})[0].argmax(1)
+    name, normalise = session.get_inputs()[0].name, normaliser(job)
+    return _served(job, lambda frame: session.run(None, {name: normalise(frame[None])})[0])
 
 
-def onnx_runtime_training(job):
-    import onnxruntime
-    from onnxruntime.training import api
+def openvino(job):
+    import openvino as ov
 
-    folder, options = Path(job["folder"]) / "training", onnxruntime.SessionOptions()
-    options.intra_op_num_threads = job["threads"]
-    state = api.CheckpointState.load_checkpoint(folder / "checkpoint")
-    module = api.Module(folder / "training_model.onnx", state, session_options=options).train()
-    optimiser, normalise = api.Optimizer(folder / "optimizer_model.onnx", module), normaliser(job)
-    optimiser.set_learning_rate(10 * rate(job))  # its SGD has no momentum
+    core = ov.Core()
+    steps = ov.preprocess.PrePostProcessor(core.read_model(Path(job["folder"]) / f"{job['precision']}.xml"))
+    steps.input().tensor().set_element_type(ov.Type.u8).set_layout(ov.Layout("NHWC"))
+    steps.input().model().set_layout(ov.Layout("NCHW"))
+    mean, std = ([255 * value for value in job[key]] for key in ("mean", "std"))
+    steps.input().preprocess().convert_element_type(ov.Type.f32).mean(mean).scale(std)
+    settings = {
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_NUM_THREADS": job["threads"],
+        "INFERENCE_PRECISION_HINT": "f32",
+    }
+    request = core.compile_model(steps.build(), "CPU", settings).create_infer_request()
+    return _served(job, lambda frame: request.infer(frame[None], share_inputs=True, share_outputs=True)[0])
 
-    def answer(frames):
-        _, logits = module(normalise(frames))
-        optimiser.step()
-        module.lazy_reset_grad()
-        return logits.argmax(1)
 
-    return answer
+def ncnn(job):
+    import ncnn
+
+    net = ncnn.Net()
+    net.opt.num_threads, net.opt.use_vulkan_compute = job["threads"], False
+    stem = Path(job["folder"]) / "fp32.ncnn"
+    if net.load_param(f"{stem}.param") or net.load_model(f"{stem}.bin"):
+        raise RuntimeError(f"ncnn cannot load {stem}")
+    mean, factor = [255 * value for value in job["mean"]], [1 / (255 * value) for value in job["std"]]
+
+    def network(frame):
+        image = ncnn.Mat.from_pixels(frame, ncnn.Mat.PixelType.PIXEL_RGB, *frame.shape[1::-1])
+        image.substract_mean_normalize(mean, factor)
+        with net.create_extractor() as extractor:
+            extractor.input("in0", image)
+            return np.asarray(extractor.extract("out0")[1])
+
+    return _served(job, network)
 
 
 def batches(job):
@@ -110,24 +125,15 @@ def batches(job):
         from edge_tta.io.sources.reader import Reader
         from edge_tta_runtime.info import Input
 
-        for frame in Reader(open_source(job["file"], Input("image", (224, 224, 3)))):
-            yield frame.pixels[None]
-        return
-    with open(job["file"], "rb") as file:
-        while True:
-            yield np.fromfile(file, np.uint8, job["batch"] * 224 * 224 * 3).reshape(-1, 224, 224, 3)
+        yield from (frame.pixels[None] for frame in Reader(open_source(job["file"], Input("image", job["shape"]))))
+    elif job["stream"] == "clip":
+        import av
 
-
-def main():
-    job = json.loads(sys.argv[1])
-    answer, stream = globals()[job["runtime"]](job), batches(job)
-    for line in sys.stdin:
-        found, start = [], time.perf_counter()
-        while len(found) < int(line):
-            found += answer(next(stream)).tolist()
-        seconds = time.perf_counter() - start
-        print(json.dumps({"seconds": seconds, "classes": found, "peak_bytes": system.peak_bytes()}), flush=True)
-
-
-if __name__ == "__main__":
-    main()
+        with av.open(job["file"]) as clip:
+            yield from (picture.to_ndarray(format="rgb24")[None] for picture in clip.decode(video=0))
+    else:
+        with open(job["file"], "rb") as file:
+            size = job["batch"] * math.prod(job["shape"])
+            for index in itertools.cycle(range(Path(job["file"]).stat().st_size // size)):
+                file.seek(index * size)
+                yield np.fromfile(file, np.uint8, size).reshape(-1, *job["shape"])
