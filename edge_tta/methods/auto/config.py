@@ -21,6 +21,7 @@ class Config:
     depth: float = 1.0  # the share of the layers that may change, the earliest first
     paired_share: float = 0.7  # of the shift that the first layer's statistics move by, before any step
     rehearsal_lr: float = 2.5  # in the first layer, times the option `lr`
+    severe: float = 0.7  # the loss of agreement from which `depth` and the rate apply in full
     rehearsal_pull: float = 0.015  # towards the frozen values, in each step
     averaging: float = 0.9  # the decay of the moving average of values that is served
     matches_features: bool = True  # where the model ends in a linear head, its input is what is matched

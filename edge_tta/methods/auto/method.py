@@ -91,7 +91,7 @@ class Auto(Method):
         if seen.fault:
             fixed = varied = None
         weights = fixed.weights(seen) if fixed else None
-        if weights is not None:
+        if weights is not None or (fixed and fixed.is_clear):
             varied = None
         elif varied:
             weights = varied.weights(seen, is_sound, fixed is not None and fixed.is_watching)

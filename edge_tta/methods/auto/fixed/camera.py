@@ -57,6 +57,12 @@ class FixedCamera:
             return False
         return max(nearest.frames, 0 if nearest.is_elsewhere else self._conditions[0].frames) >= _ESTABLISHED
 
+    @property
+    def is_clear(self) -> bool:
+        """Whether the frame shows the clear view, and that has proved better than another condition."""
+        worse = (each.examined_at and not (each.is_clear or each.is_elsewhere) for each in self._conditions)
+        return self._nearest is not None and self._nearest.is_clear and any(worse)
+
     def weights(self, seen: Glance) -> Weights | None:
         """What has been rehearsed for this frame's view and condition. One frame decides, so the way back is quick."""
         frame = Descriptor.of(seen)
@@ -71,9 +77,8 @@ class FixedCamera:
 
     def _covers(self, condition: Condition, signature: Array) -> bool:
         """Far from the clear view, a step of one size matters less."""
-        return distance(signature, condition.signature) < max(
-            self._config.radius, distance(condition.signature, condition.clear) / 3
-        )
+        radius = max(self._config.radius, distance(condition.signature, condition.clear) / 3)
+        return distance(signature, condition.signature) < radius
 
     def learn(self, image: Array, logits: Array) -> None:
         """From the frame that `weights` was last asked about, and the answer that it got."""
@@ -179,7 +184,7 @@ class FixedCamera:
             del shared["course"]
             self._adopt(condition, view.window)
             for other in self._conditions:  # they had a worse teacher
-                other.examined_at = FEWEST_KEYFRAMES * 10
+                other.examined_at = _ESTABLISHED // 2
         elif finding.kind == "elsewhere":
             condition.is_elsewhere = condition.weights is None  # else it is the same view, in a still denser fog
         else:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -18,8 +19,9 @@ _CELLS = 20  # along the longer side: the resolution of the gain and the veil
 _STEP = 4  # pixels; gains are fitted on means over squares of this side, which noise and a slight nudge leave alone
 _BLURS = np.float32([0, 0.5, 0.8, 1.1, 1.5, 2, 2.5, 3.2, 4, 5, 6.3, 8, 10])  # pixels
 _ALIKE = 0.5  # the correlation from which a cell shows the same details
-_LEAST_MATCH = 0.3  # the share of the clear view's detail that must be found again
+_LEAST_MATCH = 0.25  # the share of the clear view's detail that must be found again
 _DRIFT = 0.05  # of the exposure, while a condition lasts
+_KEPT_NOISE = 2.5  # grey levels by which keyframes differ anyway, being far apart and compressed
 _QUIET = 2.0  # grey levels of noise that are too little to matter
 
 
@@ -50,6 +52,15 @@ def _blur(old: Array, new: Array, shape: tuple[int, ...]) -> tuple[float, float]
     return float(_BLURS[best[0]]), float(_BLURS[best[1]])
 
 
+def _softness(blur: Sequence[float]) -> float:
+    """The logarithm of what a blur costs. Half a pixel is what any two sets of frames may differ by."""
+    return math.log(math.hypot(1, *(max(sigma - 0.5, 0) / 0.8 for sigma in blur)))
+
+
+def _noisiness(noise: float, usual: float) -> float:
+    return math.log(max(noise**2 - usual**2, 0) + _QUIET**2) / 2
+
+
 def _smoothed(grid: Array) -> Array:
     return around(around(grid).mean(axis=0)).mean(axis=0)
 
@@ -60,6 +71,16 @@ def _filled(sums: Array, weights: Array) -> Array:
     for _ in range(8):
         grid = sums + (1 - weights) * _smoothed(grid)
     return grid
+
+
+def _veil(sums: Array, weights: Array) -> Array:
+    """The median of 7 x 7 cells keeps a vehicle that stands in one background out; a second pass, its pull on that."""
+    for _ in range(2):
+        grid = _filled(sums, weights)
+        veil = np.sort(around(grid, 3), axis=0)[24]
+        is_usual = np.abs(grid - veil) <= 5 * quantile(np.abs(grid - veil), 0.75)
+        sums, weights = sums * is_usual, weights * is_usual
+    return np.asarray(veil)
 
 
 def _planes(picture: Array, power: int) -> Array:
@@ -113,13 +134,14 @@ class Imitation:
         del spectra
         sizes, correlation = likeness(_details(_planes(Optics.lens(clear.shape, blur, 1)(clear), 1)))
         # One cell can match by chance, so its neighbours must bear it out.
-        trust = np.maximum(np.minimum(correlation, around(correlation).mean(axis=0)) - 0.3, 0) ** 3 + 1e-9
+        correlation = np.minimum(correlation, around(correlation).mean(axis=0))
+        trust = np.maximum(correlation - 0.3, 0) ** 3 + 1e-9
         self.match = float(np.average(correlation > _ALIKE, weights=sizes))
         self.is_matched = self.match > _LEAST_MATCH
         detail = np.average(np.log(likeness(new)[0] / sharp_sizes), weights=trust)
-        detail += math.log(math.hypot(*sharpening, 1.5) / math.hypot(*blur, 1.5)) / 2
-        # The logarithm of the ratio of detail to noise, now over then.
-        self.clarity = float(detail) + math.log(math.hypot(then.noise, _QUIET) / math.hypot(now.noise, _QUIET))
+        # The logarithm of the ratio of detail to noise, now over then. Flicker passes for blur along one axis.
+        detail += _softness([min(sharpening)] * 2) - _softness(blur)
+        self.clarity = float(detail) + _noisiness(then.noise, _KEPT_NOISE) - _noisiness(now.noise, _KEPT_NOISE / 2)
 
         def misfit(optics: Optics) -> float:
             gaps = np.abs(_details(_planes(optics(clear), 1)) - new).sum(axis=0)
@@ -151,9 +173,7 @@ class Imitation:
         colours = np.linalg.solve(energy + prior, cross + prior).astype(np.float32, order="C")
         gain = gains(np.einsum("ahw,ab->bhw", old, colours))
         gaps = seen - resized(gain, old.shape[1:]) * np.einsum("ahw,ab->bhw", soft, colours)
-        # The median of 7 x 7 cells keeps even a large vehicle that stands in one background out of the veil.
-        grids = [_filled(self._cells(gap * steady), self._cells(steady)) for gap in gaps]
-        veils = [np.sort(around(grid, 3), axis=0)[24] for grid in grids]
+        veils = [_veil(self._cells(gap * steady), self._cells(steady)) for gap in gaps]
 
         def widened(grids: list[Array]) -> Array:
             return np.stack([resized(grid, (len(grid), now.shape[1])) for grid in grids], axis=-1)

@@ -49,6 +49,7 @@ class Rehearsal:
     def __init__(self, method: Method, config: Config, window: Window, lessons: Lessons) -> None:
         self._method, self._engine, self._task, self._config = method, method.engine, method.task, config
         self._window, self._lessons, self.frozen = window, lessons, Weights.frozen(method.engine)
+        self._matches_features = config.matches_features and "features" in method.engine.plan.outputs
         self._answers = [self._answer(lesson.clear) for lesson in lessons.held_out()]
         self.clear_confidences = [answer.confidence for answer in self._answers]
         self.steps = 0
@@ -64,7 +65,7 @@ class Rehearsal:
 
     def _loss(self, outputs: Batch, answer: _Answer) -> tuple[float, Batch]:
         """With its gradient. A head's input says far more than a few logits do, and favours no class that was kept."""
-        if answer.features is not None and self._config.matches_features:
+        if self._matches_features and answer.features is not None:
             gap, size = outputs["features"] - answer.features, float(np.square(answer.features).sum()) + 1e-12
             return float(np.square(gap).sum()) / size, {"features": 2 * gap / size}
         loss, slope = self._task.distillation(outputs["logits"][0], answer.target)
@@ -93,14 +94,19 @@ class Rehearsal:
         used = pooled([self._forward(pair.shifted, basis.frozen, shares).used for pair in pairs])
         return basis, basis.outward(Weights(basis.frozen.values, used))
 
-    def _rates(self, basis: Basis) -> Array:
+    def _rates(self, basis: Basis, need: float) -> Array:
         """In proportion to each layer's mean scale, which differs tenfold between training recipes."""
         trainable, values = self._engine.plan.trainable, basis.frozen.values
         layers = list(dict.fromkeys(parameter.layer for parameter in self._engine.info.affine))
-        earliness, places = dict(zip(layers, _falling(len(layers), self._config.depth), strict=True)), spans(trainable)
+        earliness, places = (
+            dict(zip(layers, _falling(len(layers), self._config.depth * need), strict=True)),
+            spans(trainable),
+        )
         scales = {p.layer: np.abs(values[places[p.name]]).mean() for p in trainable if p.kind == "scale"}
         rates = np.float32([earliness[p.layer] * scales.get(p.layer, 1.0) for p in trainable])
-        return np.repeat(rates * (self._config.rehearsal_lr * self._method.options.lr), [p.size for p in trainable])
+        return np.repeat(
+            rates * (need * self._config.rehearsal_lr * self._method.options.lr), [p.size for p in trainable]
+        )
 
     def _gradient(self, weights: Weights) -> Array | None:
         lesson = self._lessons.varied()
@@ -109,9 +115,9 @@ class Rehearsal:
         del lesson
         return self._method.gradient(recording, self._loss(recording.outputs, answer)[1])
 
-    def _descent(self, basis: Basis, start: Weights) -> Iterator[Weights]:
+    def _descent(self, basis: Basis, start: Weights, need: float) -> Iterator[Weights]:
         """Adam, one lesson a step. It yields a moving average of the values, which is far less noisy."""
-        (values, statistics), rates = basis.inward(start), self._rates(basis)
+        (values, statistics), rates = basis.inward(start), self._rates(basis, need)
         optimiser, average, usual = Optimiser("adam", betas=_BETAS), values, 0.0
         while (gradient := self._gradient(Weights(values, statistics))) is not None:
             # One lesson's gradient can be a hundred times another's, and would silence Adam for many steps.
@@ -135,7 +141,9 @@ class Rehearsal:
                 yield (weights, marks) if best is marks else None
         if self._engine.plan.level != "gradients" or not self._engine.plan.trainable:
             return
-        for step, inner in zip(range(1, 1 + config.most_steps), self._descent(basis, start), strict=False):
+        # Late layers and long steps cost the classes that are not rehearsed, so a mild shift gets neither.
+        need = 1.0 if self._matches_features else min(max((1 - before.agreement) / config.severe, 0.25), 1)
+        for step, inner in zip(range(1, 1 + config.most_steps), self._descent(basis, start, need), strict=False):
             if not step % config.round_steps:
                 weights, earlier = basis.outward(inner), best
                 marks = self.examine(weights)

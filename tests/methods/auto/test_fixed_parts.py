@@ -1,0 +1,98 @@
+"""Lessons against frames that the test has spoilt itself, and the choice of keyframes."""
+
+import numpy as np
+import pytest
+from PIL import Image, ImageFilter
+
+from edge_tta.methods.auto import Config
+from edge_tta.methods.auto.fixed.imitation import Imitation
+from edge_tta.methods.auto.fixed.lessons import Lessons
+from edge_tta.methods.auto.fixed.pictures import decoded
+from edge_tta.methods.auto.fixed.scene import Scene
+from edge_tta.methods.auto.fixed.view import ClearView, Window
+from edge_tta_runtime.info import Input
+
+SHAPE = (192, 256, 3)
+DEPTH = np.linspace(0.15, 0.4, SHAPE[0])[:, None, None]
+
+
+def ground(seed=0):
+    rng = np.random.default_rng(seed)
+    layers = [Image.fromarray(rng.integers(40, 220, (side, side, 3), np.uint8)) for side in (12, 64)]
+    return np.mean([layer.resize(SHAPE[1::-1], Image.BICUBIC) for layer in layers], axis=0).astype(np.uint8)
+
+
+def view(index, parked=False):
+    frame = ground()
+    frame[120:160, 40 * index :][:, :24] = (20, 30, 200)
+    if parked:
+        frame[24:64, 100:164] = 245
+    return frame
+
+
+SHIFTS = {
+    "fog": lambda frame: np.sqrt(np.square(frame / 1.0) * DEPTH + 170**2 * (1 - DEPTH)),
+    "dusk": lambda frame: frame * DEPTH,
+    "blur": lambda frame: np.asarray(Image.fromarray(frame).filter(ImageFilter.GaussianBlur(2.5))),
+    "grey": lambda frame: np.broadcast_to(frame.mean(axis=2, keepdims=True) * 0.6, SHAPE),
+}
+
+
+def noisy(frame, seed, deviation=1):
+    return np.clip(frame + np.random.default_rng(seed).normal(0.5, deviation, SHAPE), 0, 255).astype(np.uint8)
+
+
+def imitation(then, now, deviation=1):
+    clear = [noisy(then(index), index) for index in range(5)]
+    return Imitation(Scene.of(clear, clear[0]), [noisy(now(index), 9 + index, deviation) for index in range(5)])
+
+
+def error(found, wanted):
+    return np.abs(found - np.asarray(wanted, float)).mean()
+
+
+@pytest.mark.parametrize("nudge", [0, 9])
+@pytest.mark.parametrize("name", SHIFTS)
+def test_a_lesson_is_the_clear_frame_under_the_shift(name, nudge):
+    shift = SHIFTS[name]
+    fit = imitation(view, lambda index: np.roll(shift(view(index)), nudge, 1))
+    lesson, wanted = fit.shown(view(5), np.random.default_rng(0)), shift(view(5))
+    assert fit.is_matched and fit.clarity < -Config.clarity
+    assert error(lesson, wanted) < 2.5 and error(lesson[120:160, 200:224], wanted[120:160, 200:224]) < 6
+
+
+@pytest.mark.parametrize("name", SHIFTS)
+def test_the_end_of_a_shift_is_clearer(name):
+    fit = imitation(lambda index: SHIFTS[name](view(index)), view)
+    assert fit.is_matched and fit.clarity > Config.clarity
+
+
+def test_lessons_have_the_cameras_noise():
+    fit = imitation(view, view, deviation=12)
+    assert np.std(fit.shown(view(5), np.random.default_rng(0)) - view(5).astype(float)) == pytest.approx(12, rel=0.15)
+
+
+@pytest.mark.parametrize("was_parked", [True, False])
+def test_a_car_that_has_left_or_come_is_no_part_of_the_weather(was_parked):
+    fog = SHIFTS["fog"]
+    fit = imitation(lambda index: view(index, was_parked), lambda index: fog(view(index, not was_parked)))
+    lesson = fit.shown(view(0, was_parked), np.random.default_rng(0))
+    assert error(lesson[24:64, 100:164], fog(view(0, was_parked))[24:64, 100:164]) < 4
+
+
+def test_another_view_is_not_matched():
+    assert not imitation(view, lambda index: ground(seed=1)).is_matched
+
+
+def test_a_rare_answer_is_kept_through_a_long_quiet_spell_and_is_trained_on():
+    spec = Input("image", SHAPE)
+    clear = ClearView(Window.of(view(0), spec))
+    for index in range(120):
+        clear.offer(noisy(view(0, parked=index == 3), index, 30), answer=int(index == 3))
+    (rare,) = (decoded(each.jpeg) for each in clear.keyframes if each.answer)
+    assert len(clear.keyframes) >= 16 and sum(len(each.jpeg) for each in clear.keyframes) <= ClearView.bytes_for(spec)
+    lessons = Lessons(clear.keyframes, imitation(view, view), Config(), seed=0)
+    held = [lesson.clear for lesson in lessons.held_out()]
+    assert len(held) == pytest.approx(len(clear.keyframes) / 4, abs=1)
+    assert not any(np.array_equal(each, rare) for each in held)
+    assert any(np.array_equal(lessons.plain().clear, rare) for _ in range(30))
