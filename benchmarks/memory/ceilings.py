@@ -47,7 +47,6 @@ HEADLINES = {
     "mobilenetv2": 144,
     "resnet50-int8": 176,
     "vit_small": 256,
-    "vit_base": 512,
 }
 SWEPT_MODELS = (
     "resnet18",
