@@ -113,10 +113,12 @@ def rate(options: argparse.Namespace, folder: Path) -> None:
     print("{} cameras reach {:.0%} of one camera's rate; by CPU time {:.0%}".format(options.cameras, *shares))
 
 
-def _longest_gap(times: list[float], outages: list[tuple[float, float]]) -> float:
-    """Between two answers of a camera, where it was not itself killed in between."""
-    gaps = itertools.pairwise(times)
-    return max(end - start for start, end in gaps if not any(start < up and down < end for down, up in outages))
+def _gaps(lines: list[dict[str, Any]], outages: list[tuple[float, float]]) -> Iterator[tuple[float, float, float]]:
+    """Seconds between two answers of a camera that was not killed meanwhile; when; and the later frame's latency."""
+    for one, other in itertools.pairwise(lines):
+        start, end = (record["received"] + record["latency_ms"] / 1e3 for record in (one, other))
+        if not any(start < up and down < end for down, up in outages):
+            yield end - start, end, other["latency_ms"] / 1e3
 
 
 def chaos(options: argparse.Namespace, folder: Path) -> None:
@@ -141,15 +143,18 @@ def chaos(options: argparse.Namespace, folder: Path) -> None:
             )
     summary(folder)
     lines = [record for record in records(folder) if record["received"] > start]
-    times = {name: [r["received"] + r["latency_ms"] / 1e3 for r in lines if r["camera"] == name] for name in cameras}
+    answers = {name: [record for record in lines if record["camera"] == name] for name in cameras}
     with edge_tta.load(options.bundle, json.loads((folder / "report.json").read_text())["method"]) as adapter:
         for name in cameras:
             adapter.load_state(folder / "states" / f"{name}.state")
     written = b"".join(path.read_bytes() for path in folder.rglob("*.*") if path.suffix not in (".yml", ".mp4"))
     print(f"kills in {end - start:.0f} s:", {name: len(own) for name, own in outages.items()})
-    gap = max(_longest_gap(own, outages.get(name, [])) for name, own in times.items())
-    print(f"longest wait for an answer, of a camera that was not killed meanwhile: {gap:.2f} s")
-    print(f"answered at the end: {sum(own[-1] > end + 15 for own in times.values())} of {len(cameras)}", end="; ")
+    gaps = sorted((*gap, name) for name, own in answers.items() for gap in _gaps(own, outages.get(name, [])))
+    print(f"waits for an answer, of a camera that was not killed: {sum(gap[0] > 1 for gap in gaps)} over a second")
+    for seconds, when, latency, name in gaps[:-6:-1]:
+        back = max((up for _, up in outages.get(name, []) if up < when), default=start)
+        print(f"  {seconds:.2f} s at {when - start:.1f}: {name}, up for {when - back:.1f} s, latency {latency:.2f} s")
+    print(f"answered at the end: {sum(own[-1]['received'] > end + 15 for own in answers.values())}", end="; ")
     print(f"online at the broker: {sum(message.payload == b'online' for message in status)}; every state loads")
     print(f"password shown: {LOGIN.split(':')[1].encode() in written}; tracebacks: {written.count(b'Traceback')}")
 

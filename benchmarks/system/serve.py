@@ -12,6 +12,7 @@ import http.client
 import io
 import itertools
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -77,7 +78,10 @@ def overhead(options: argparse.Namespace, pictures: list[bytes]) -> None:
     from edge_tta.io.sources.images import decode_image
 
     posted, direct, outside = [], [], []
-    with server(options, "--method=frozen") as port, edge_tta.load(options.bundle, "frozen") as adapter:
+    with (
+        server(options, "--method=frozen", f"--threads={options.threads}") as port,
+        edge_tta.load(options.bundle, "frozen", threads=options.threads) as adapter,
+    ):
         for picture in itertools.islice(itertools.cycle(pictures), options.count or 200):
             start = time.perf_counter()
             adapter(decode_image(picture, adapter.info.inputs[0], lambda size: None))
@@ -125,6 +129,7 @@ def main() -> None:
     parser.add_argument("bundle")
     parser.add_argument("video")
     parser.add_argument("--count", type=int, help="requests of each client")
+    parser.add_argument("--threads", type=int, default=os.cpu_count(), help="of `overhead`, on both sides")
     options, options.serve_options = parser.parse_known_args()
     with av.open(options.video) as file:
         frames = itertools.islice(file.decode(video=0), 10)
