@@ -55,7 +55,7 @@ def server(options: argparse.Namespace, *more: str) -> Iterator[int]:
     port = free_port()
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "edge_tta", "serve", options.bundle, f"--port={port}", "--memory=256MiB"]
-        command += ["--report", f"{folder}/report.json", *more, *options.serve_options]
+        command += ["--report", f"{folder}/report.json", f"--threads={options.threads}", *more, *options.serve_options]
         with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
             assert process.stderr is not None
             if not any("listening" in line or print(line, end="") for line in process.stderr):
@@ -79,7 +79,7 @@ def overhead(options: argparse.Namespace, pictures: list[bytes]) -> None:
 
     posted, direct, outside = [], [], []
     with (
-        server(options, "--method=frozen", f"--threads={options.threads}") as port,
+        server(options, "--method=frozen") as port,
         edge_tta.load(options.bundle, "frozen", threads=options.threads) as adapter,
     ):
         for picture in itertools.islice(itertools.cycle(pictures), options.count or 200):
@@ -129,7 +129,7 @@ def main() -> None:
     parser.add_argument("bundle")
     parser.add_argument("video")
     parser.add_argument("--count", type=int, help="requests of each client")
-    parser.add_argument("--threads", type=int, default=os.cpu_count(), help="of `overhead`, on both sides")
+    parser.add_argument("--threads", type=int, default=os.cpu_count())
     options, options.serve_options = parser.parse_known_args()
     with av.open(options.video) as file:
         frames = itertools.islice(file.decode(video=0), 10)
