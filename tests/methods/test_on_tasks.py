@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from onnx import numpy_helper
 
 import detectors
 import edge_tta
@@ -18,8 +19,11 @@ SUITED["multilabel"] = SUITED["detect"]
 def bundles(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tasks")
     found = {"detect": detectors.bundle(folder, calibrate=FRAMES)}
+    net = graphs.folded()
+    head = next(tensor for tensor in net.graph.initializer if tensor.name == "head")
+    head.CopyFrom(numpy_helper.from_array(40 * numpy_helper.to_array(head), "head"))  # sure enough for EATA's filter
     for task in ("multilabel", "regress"):
-        found[task], source = folder / f"{task}.etta", graphs.saved(graphs.folded(), folder / "net.onnx")
+        found[task], source = folder / f"{task}.etta", graphs.saved(net, folder / "net.onnx")
         edge_tta.export(source, found[task], task=task, calibrate=FRAMES, **graphs.PIXELS)
     return found
 

@@ -78,6 +78,7 @@ class Auto(Method):
         rehearses = learns and options.restore and FixedCamera.suits(engine.info)
         self._fixed = FixedCamera(self, self.config, self._news) if rehearses else None
         self._varied = VariedStream(self, self.config, self._news) if self.task.self_taught else None
+        self._parts: list[FixedCamera | VariedStream] = [part for part in (self._fixed, self._varied) if part]
 
     def __call__(self, inputs: Batch) -> Array:
         frames = _Frames(self.engine, inputs)
@@ -112,7 +113,7 @@ class Auto(Method):
 
     def state(self) -> dict[str, Array]:
         state = super().state()
-        for part in filter(None, (self._fixed, self._varied)):
+        for part in self._parts:
             state |= part.state()
         return state
 
@@ -120,7 +121,7 @@ class Auto(Method):
         if not all(np.isfinite(array).all() for array in state.values()):
             raise ValueError("it holds numbers that are out of range")
         super().restore(state)
-        for part in filter(None, (self._fixed, self._varied)):
+        for part in self._parts:
             part.restore(state)
 
 

@@ -133,7 +133,11 @@ class FixedCamera:
             if course is None or course.idle > _ABANDONED or self._supersedes(present, course):
                 rehearsed = [each for each in self._conditions if each.weights]
                 known = min(rehearsed, key=lambda each: distance(each.signature, present.signature), default=present)
+                if course is not None:
+                    course.release()
                 context.shared["course"] = Course(self._method, self._config, view, present, known.weights)
+            elif course.take_up and course.method.context is not context:  # a camera that waits lends its turns
+                self._news.learn(course.job, partial(course.take_up, course), 2.0)
 
     def _supersedes(self, present: Condition, course: Course) -> bool:
         is_ours = course.method.context is self._method.context
@@ -169,6 +173,7 @@ class FixedCamera:
             return
         course.idle += 1
         if course.method is self._method and course.condition is self._nearest and course.is_ready(image):
+            course.take_up = self._take_up
             self._news.learn(course.job, partial(self._take_up, course), 2.0)
 
     def _take_up(self, course: Course, finding: Finding | str | None) -> None:
@@ -181,7 +186,7 @@ class FixedCamera:
             if condition.weights is not None:
                 self._news.rehearsed(*condition.scores, course.steps, course.seconds)
         elif finding.kind == "clearer":
-            del shared["course"]
+            shared.pop("course").release()
             self._adopt(condition, view.window)
             for other in self._conditions:  # they had a worse teacher
                 other.examined_at = _ESTABLISHED // 2

@@ -85,4 +85,6 @@ class Condition:
             raise ValueError("a condition of its fixed view has the wrong shape")
         signature, clear, figures, pattern = np.split(row.astype(float), np.cumsum([len(SPREAD), len(SPREAD), 4]))
         before, after, frames, examined_at = figures.tolist()
-        return cls(signature, np.float32(pattern), clear, None, (before, after), max(int(frames), 1), int(examined_at))
+        return cls(
+            signature, pattern.astype(np.float32), clear, None, (before, after), max(int(frames), 1), int(examined_at)
+        )

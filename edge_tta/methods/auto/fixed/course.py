@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -52,6 +52,7 @@ class Course:
         self._recent: list[Array] = []
         self._jobs = self._findings(int(method.context.rng.integers(2**31)))
         self._frames = 0
+        self.take_up: Callable[..., None] | None = None  # its camera's, for findings, once it has its frames
         self.idle = 0  # frames since its camera last saw its condition, whichever camera they were of
         self.steps, self.seconds = 0, 0.0
 
@@ -63,7 +64,12 @@ class Course:
         self._frames, self.idle = self._frames + 1, 0
         return is_ready
 
-    def job(self) -> Finding | Literal["over"] | None:
+    def release(self) -> None:
+        """Its generator refers to it, so its pictures would otherwise wait for the garbage collector."""
+        self._jobs, self._recent = iter(()), []
+
+    def job(self) -> Finding | str | None:
+        """It gives "over" at the end."""
         start = time.perf_counter()
         finding = next(self._jobs, "over")
         self.seconds += time.perf_counter() - start

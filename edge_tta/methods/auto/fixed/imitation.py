@@ -17,7 +17,7 @@ from .scene import Scene
 GRAINS = 3  # samples of the camera's noise
 _CELLS = 20  # along the longer side: the resolution of the gain and the veil
 _STEP = 4  # pixels; gains are fitted on means over squares of this side, which noise and a slight nudge leave alone
-_BLURS = np.float32([0, 0.5, 0.8, 1.1, 1.5, 2, 2.5, 3.2, 4, 5, 6.3, 8, 10])  # pixels
+_BLURS = np.array([0, 0.5, 0.8, 1.1, 1.5, 2, 2.5, 3.2, 4, 5, 6.3, 8, 10], np.float32)  # pixels
 _ALIKE = 0.5  # the correlation from which a cell shows the same details
 _LEAST_MATCH = 0.25  # the share of the clear view's detail that must be found again
 _DRIFT = 0.05  # of the exposure, while a condition lasts
@@ -108,7 +108,7 @@ class Optics(NamedTuple):
 
     def __call__(self, picture: Array, grain: Array | None = None) -> Array:
         result, taps = np.empty(picture.shape, np.uint8), map(_taps, self.blur)
-        picture = np.require(picture, requirements="CO")
+        picture = np.require(picture, requirements=("C", "O"))
         kernels.imitate(picture, *taps, self.colours, self.gain, self.veil, self.power == 2, grain, result)()
         return result
 
@@ -119,7 +119,7 @@ class Imitation:
         now, clear = Scene.of(recent, then.background), then.background
         self.clear, self._cell = then, max(2, max(clear.shape) // _CELLS // _STEP)
         sharp, new = (_details(_planes(each, 1)) for each in (clear, now.background))
-        steady = resized(np.float32(then.steady & now.steady), new.shape[1:])
+        steady = resized((then.steady & now.steady).astype(np.float32), new.shape[1:])
 
         def likeness(old: Array) -> tuple[Array, Array]:
             """Cell by cell, the size of the old details, and their correlation with the new."""

@@ -13,7 +13,7 @@ from edge_tta_runtime.info import Array
 if TYPE_CHECKING:
     from PIL import Image
 
-_BILINEAR, _LEFT_TO_RIGHT = 2, 0  # Pillow's, which is imported only once a view proves to be fixed
+_BILINEAR = 2  # Pillow's name for it; that is imported only once a view proves to be fixed
 SPECK = 8  # pixels; what stands out over a square of this side is a thing, and not noise
 _ALIGNED_SIDE = 320  # pixels; larger pictures are aligned on every second or third one
 _REACH = 8  # a picture may have moved by one part in this many
@@ -49,7 +49,9 @@ def decoded(jpeg: bytes, shape: tuple[int, ...] | None = None) -> Array:
 
 
 def mirrored(picture: Array) -> Array:
-    return np.atleast_3d(np.asarray(_image(picture).transpose(_LEFT_TO_RIGHT)))
+    from PIL import ImageOps
+
+    return np.atleast_3d(np.asarray(ImageOps.mirror(_image(picture))))
 
 
 def grey(picture: Array) -> Array:

@@ -103,7 +103,7 @@ class Rehearsal:
             spans(trainable),
         )
         scales = {p.layer: np.abs(values[places[p.name]]).mean() for p in trainable if p.kind == "scale"}
-        rates = np.float32([earliness[p.layer] * scales.get(p.layer, 1.0) for p in trainable])
+        rates = np.array([earliness[p.layer] * scales.get(p.layer, 1.0) for p in trainable], np.float32)
         return np.repeat(
             rates * (need * self._config.rehearsal_lr * self._method.options.lr), [p.size for p in trainable]
         )

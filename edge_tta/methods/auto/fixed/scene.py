@@ -40,4 +40,5 @@ class Scene(NamedTuple):
         """For each speck, whether it is on or beside something that the background lacks."""
         sizes = np.abs(_gaps(picture, specks(self.background)))
         unusual = sizes > 3.5 * quantile(sizes[self.steady], 0.5) + 0.25
-        return around(unusual & (around(unusual).sum(axis=0) > 1)).any(axis=0)  # a lone speck is rain or snow
+        unusual &= around(unusual).sum(axis=0) > 1  # a lone speck is rain or snow
+        return np.asarray(around(unusual).any(axis=0))
