@@ -9,8 +9,10 @@ import itertools
 import numpy as np
 
 import edge_tta
-from edge_tta.evaluation.datasets import open_dataset
-from edge_tta.evaluation.stream import USUAL, Stream, parse_conditions
+from edge_tta.evaluation import scores
+from edge_tta.evaluation.conditions import USUAL, parse_conditions
+from edge_tta.evaluation.datasets import Opener
+from edge_tta.evaluation.stream import Stream
 from edge_tta.memory import system
 
 CONDITION_FRAMES, CLIP_FRAMES, LOOPS = 1000, 400, 50
@@ -27,7 +29,7 @@ def main():
     parser.add_argument("--frames", type=int, default=100_000)
     given = parser.parse_args()
     with edge_tta.load(given.bundle, "frozen", threads=1) as frozen, edge_tta.load(given.bundle, threads=1) as auto:
-        data = open_dataset(given.images, auto.info)
+        data = Opener(scores.of(auto.task))(given.images)
         conditions = parse_conditions(USUAL, None, data)
         # The first lap comes again at the end, so that the two are scored on the same frames.
         first = list(Stream(data, conditions, "shuffled", CONDITION_FRAMES))
@@ -42,10 +44,10 @@ def main():
         for condition in conditions:
             auto.reset()
             clip = list(Stream(data, [condition], "video", CLIP_FRAMES))
-            scores = [accuracy(auto, clip) for _ in range(LOOPS)]
+            loops = [accuracy(auto, clip) for _ in range(LOOPS)]
             print(
                 f"looped clip, {condition.name}: frozen {accuracy(frozen, clip):.1f};",
-                *(f"loop {loop} {scores[loop - 1]:.1f};" for loop in (1, 2, 10, LOOPS)),
+                *(f"loop {loop} {loops[loop - 1]:.1f};" for loop in (1, 2, 10, LOOPS)),
                 flush=True,
             )
 

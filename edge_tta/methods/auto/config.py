@@ -47,7 +47,7 @@ class Config:
     balance: float = 0.8  # the share of a class's lead among recent answers that is taken off its logit in the loss
     pull: float = 0.005  # towards the frozen values, for each 16 frames
     inherited: float = 0.75  # of one condition's change of values, by the next
-    undoes_contrast: bool = True
+    undoes_contrast: bool = True  # at the first layer, in full
     least_variation: float = 0.2  # the share of the picture that movement is measured against, however much stays put
     confirming_scenes: int = 8  # before a change is reported, or taken back
     steady_motion: float = 0.45  # the share of frames in movement from which none is taken for a cut
@@ -57,7 +57,7 @@ class Config:
     scene_divergence: float = 0.45  # what the content of one scene may add
     plain_divergence: float = 0.15  # the excess from which a shift is beyond doubt
     clean_uncertainty: float = 0.25  # of the frozen model, until calibration or the stream shows otherwise
-    least_margin: float = 0.1  # times one more than the frozen model's uncertainty
+    least_margin: float = 0.1  # times one more than half the frozen model's uncertainty
     overturned: float = 0.45  # the share of the frozen model's confidence that content alone may overturn
     opening_scenes: int = 16  # until a stream has shown these, it is judged as one scene
     class_scenes: float = 3  # what a run of one class is worth, however long it is
@@ -65,4 +65,4 @@ class Config:
     regained_classes: float = 1  # and of those that only it gives
     least_changed: float = 0.3  # the share of answers that must change for any doubt to be allowed for; twice for all
     doubt_allowance: float = 0.4  # at most, for the frozen model's uncertainty beyond the usual
-    trusted_allowance: float = 0.3  # where the frozen model's confidence says little: once overturned, and in masks
+    trusted_allowance: float = 0.3  # once the frozen model's confidence has been overturned

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from edge_tta_runtime.info import Array
 
 from ..config import Config
@@ -12,6 +14,7 @@ from .changes import Alarm
 from .condition import Condition
 from .scenes import Keyframe
 
+_NOTICEABLE = 1.5  # in spreads between scenes: a smaller change is followed, but not reported
 _LASTING = 100  # frames; a condition that was shorter is more likely one odd scene
 
 
@@ -33,7 +36,7 @@ class Tracker:
     ) -> None:
         self.current, *self.earlier = conditions
         self.likeliest: Condition | None = self.current  # for the latest keyframe; None if it is like none of them
-        self._reported = self.current
+        self._reported, self._is_confirmed = self.current.profile, True
         self._config, self._successor, self._report = config, successor, report
         self._alarm, self._arrival = Alarm(), 0  # the current condition's count of frames when it was moved to
         self._scenes = 0.0  # since then
@@ -55,7 +58,7 @@ class Tracker:
             return False
         if keyframe.is_new or not self.current.profile.scenes:
             self.current.profile.add(signature, weight)
-        if self.current is not self._reported:
+        if not self._is_confirmed:
             self._confirm()
         self.likeliest = self.current
         return True
@@ -71,7 +74,7 @@ class Tracker:
         self.current.retire()
         lasting = [each for each in (self.current, *self.earlier) if each is not new and each.frames >= _LASTING]
         self.current, self.earlier = new, lasting[: self._config.remembered]
-        self._alarm, self._arrival, self._scenes = Alarm(), new.frames, 0.0
+        self._alarm, self._arrival, self._scenes, self._is_confirmed = Alarm(), new.frames, 0.0, False
 
     def _confirm(self) -> None:
         """A few odd scenes raise the alarm too. What follows them tells whether to report a change or take it back."""
@@ -79,9 +82,11 @@ class Tracker:
         if self._scenes < self._config.confirming_scenes and now.frames - self._arrival < 2 * _LASTING:
             return
         known = None if self._arrival else _fitting(self.earlier, now.profile.mean, now.profile.scenes)
-        if known is None:
-            self._reported = now
-            self._report(self._arrival > 0)
-        else:
+        if known is not None:
             now.frames = 0  # so that it is not remembered
             self._move_to(known)
+            return
+        self._is_confirmed = True
+        if np.abs(self._reported.surprise(now.profile.mean)).max() >= _NOTICEABLE:
+            self._reported = now.profile
+            self._report(self._arrival > 0)
