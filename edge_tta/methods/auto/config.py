@@ -45,6 +45,7 @@ class Config:
     learnt_share: float = 0.45  # of all frames, at most
     temperature: float = 1.4  # so that answers that are already sure still have something to teach
     balance: float = 0.8  # the share of a class's lead among recent answers that is taken off its logit in the loss
+    most_lead: float = 4  # times a typical class's share of recent answers; any more is taken off in full
     pull: float = 0.005  # towards the frozen values, for each 16 frames
     inherited: float = 0.75  # of one condition's change of values, by the next
     undoes_contrast: bool = True  # at the first layer, in full

@@ -59,7 +59,7 @@ class Auto(Method):
             half=True,
             prefers="early",
             keeps_values=True,
-            value_copies=12 + cls.config.remembered * (task.self_taught + rehearses),
+            value_copies=12 + cls.config.remembered * (2 * task.self_taught + rehearses),
             held_batches=VariedStream.HELD_BATCHES if task.self_taught else 1,
             bytes_per_frame=(7 if task.self_taught else 1) * output_bytes,
             extra_bytes=held + task.self_taught * VariedStream.bytes_for(info, cls.config),

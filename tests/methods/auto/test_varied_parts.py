@@ -38,8 +38,16 @@ def test_the_gradient_is_that_of_the_entropy_of_logits_of_fixed_length(method):
 def test_a_class_that_keeps_winning_loses_its_lead_in_the_loss():
     logits, state = np.tile(np.log(np.float32([0.7, 0.2, 0.1])), (16, 1)), {}
     for _ in range(200):
-        adjusted = balanced(logits, state, 1.0)
+        adjusted = balanced(logits, state, 1.0, 4)
     np.testing.assert_allclose(np.exp(adjusted[0]), [0.7 / (0.7 + 1 / 15), 0.75, 0.6], atol=1e-3)
+
+
+def test_only_a_class_far_ahead_of_the_typical_one_is_held_back_in_a_batch_of_little_diversity():
+    many, few = np.float32([0.2, *[0.008] * 100]), np.float32([0.7, 0.2, 0.1])
+    typical = 0.2**0.2 * 0.008**0.8
+    for shares, expected in (many, [4 * typical, *many[1:]]), (few, few):
+        adjusted = balanced(np.log(shares)[None], {"prediction": shares}, 0.0, 4)
+        np.testing.assert_allclose(np.exp(adjusted[0]), expected, rtol=1e-4)
 
 
 def test_statistics_move_by_the_shift_and_clean_frames_move_nothing(method):

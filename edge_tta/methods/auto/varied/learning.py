@@ -78,14 +78,16 @@ def sharpening_gradient(task: Task, logits: Array) -> Array:
     return gradient - along * centred
 
 
-def balanced(logits: Array, state: dict[str, Array], strength: float) -> Array:
+def balanced(logits: Array, state: dict[str, Array], strength: float, most_lead: float) -> Array:
     """The logits, less a share of the logarithm of their running mean prediction, which is kept in `state`.
 
     Sharpening favours whichever class is ahead. Where most answers are wrong, that ends with one class for everything.
+    Whatever `strength` is, a class loses all of its lead beyond `most_lead` times a typical class's share.
     """
     even, rate = 1 / logits.shape[1], len(logits) / _PREDICTIONS
     mean = state["prediction"] = (1 - rate) * state.get("prediction", even) + rate * Prediction(logits).p.mean(axis=0)
-    return logits - np.float32(strength) * np.log(mean + even / 5)
+    typical = np.exp(mean @ np.log(mean + TINY))
+    return logits - np.float32(strength) * np.log(mean + even / 5) - np.log(np.maximum(mean / (most_lead * typical), 1))
 
 
 def _mixed(old: Statistics, new: Statistics, rate: float) -> Statistics:
@@ -187,7 +189,7 @@ class Updater:
         config, basis, state = self._config, self._reference.basis, dict(learnt.optimiser)
         task, logits = self._method.task, recording.outputs["logits"] / config.temperature
         if task.softmax and not task.dense:
-            logits = balanced(logits, state, config.balance * min(diversity, 1))
+            logits = balanced(logits, state, config.balance * min(diversity, 1), config.most_lead)
         slope = sharpening_gradient(task, logits)
         lr = self._method.options.lr * learnt.rate
         if self._reference.moments is None:
