@@ -27,7 +27,7 @@ class Keyframe(NamedTuple):
     variation: float  # the share of the picture that differs between keyframes; the rest stays put
 
 
-def _likeness(correlation: float, variation: float) -> float:
+def _likeness(correlation: Array | float, variation: float) -> float:
     """Of the parts of two layouts that vary."""
     return 1 - (1 - float(correlation)) / variation
 

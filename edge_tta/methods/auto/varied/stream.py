@@ -77,7 +77,7 @@ class VariedStream:
         self._keyframe, self._is_fixed = keyframe if belongs else None, is_fixed
         if self.condition is not old:
             self._credit = _RESERVE * self._plan.batch
-        return self._tracker.likeliest and self._tracker.likeliest.weights
+        return self._tracker.likeliest.weights if self._tracker.likeliest else None
 
     def _report(self, is_known: bool) -> None:
         if not self._is_fixed:  # else the fixed camera knows better what has changed
