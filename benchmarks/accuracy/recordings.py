@@ -23,7 +23,7 @@ from edge_tta.evaluation import scores
 from edge_tta.evaluation.conditions import parse_conditions
 from edge_tta.evaluation.datasets import Dataset, Opener
 from edge_tta.evaluation.orders import CONTINUOUS
-from edge_tta.evaluation.stream import Stream
+from edge_tta.evaluation.stream import ShiftedStream
 from edge_tta_runtime.info import Array, ModelInfo
 
 SHIFTS = {
@@ -47,7 +47,7 @@ def _arranged(data: Dataset, order: str, frames: int, seed: int) -> Dataset:
     return replace(data, size=len(items), item=lambda place: data.item(int(items[place])), labels=labels[items])
 
 
-def _stream(images: Path, info: ModelInfo, name: str, seed: int) -> Stream:
+def _stream(images: Path, info: ModelInfo, name: str, seed: int) -> ShiftedStream:
     order, shifts, length = name.split("/")
     frames, laps = map(int, f"{length}x1".split("x")[:2])
     data = Opener(scores.of(tasks.of(info)))(images)
@@ -56,8 +56,8 @@ def _stream(images: Path, info: ModelInfo, name: str, seed: int) -> Stream:
     if order in ("runs", "line"):
         data, order = _arranged(data, order, frames, seed), "filmed"
     if order == "dogs":
-        return Stream(data, conditions, "video", frames, laps, seed, classes=_DOGS)
-    return Stream(data, conditions, order, frames, laps, seed)
+        return ShiftedStream(data, conditions, "video", frames, laps, seed, classes=_DOGS)
+    return ShiftedStream(data, conditions, order, frames, laps, seed)
 
 
 class Recording:
@@ -74,7 +74,7 @@ class Recording:
             spells = np.cumsum(self.rows["condition"] != np.roll(self.rows["condition"], 1))
             self.rows = self.rows[np.argsort(spells + np.random.default_rng(seed).random(len(spells)))]
 
-    def _record(self, stream: Stream) -> None:
+    def _record(self, stream: ShiftedStream) -> None:
         rows = []
         with self.path.open("wb") as file:
             for _, shot in itertools.groupby(stream, lambda sample: (sample.condition, sample.item)):

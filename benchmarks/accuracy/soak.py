@@ -12,7 +12,7 @@ import edge_tta
 from edge_tta.evaluation import scores
 from edge_tta.evaluation.conditions import USUAL, parse_conditions
 from edge_tta.evaluation.datasets import Opener
-from edge_tta.evaluation.stream import Stream
+from edge_tta.evaluation.stream import ShiftedStream
 from edge_tta.memory import system
 
 CONDITION_FRAMES, CLIP_FRAMES, LOOPS = 1000, 400, 50
@@ -32,10 +32,10 @@ def main():
         data = Opener(scores.of(auto.task))(given.images)
         conditions = parse_conditions(USUAL, None, data)
         # The first lap comes again at the end, so that the two are scored on the same frames.
-        first = list(Stream(data, conditions, "shuffled", CONDITION_FRAMES))
+        first = list(ShiftedStream(data, conditions, "shuffled", CONDITION_FRAMES))
         laps = -(-given.frames // len(first))
         print(f"frozen {accuracy(frozen, first):.1f}\nlap 1: {accuracy(auto, first):.1f}")
-        middle = iter(Stream(data, conditions, "shuffled", CONDITION_FRAMES, laps, seed=1))
+        middle = iter(ShiftedStream(data, conditions, "shuffled", CONDITION_FRAMES, laps, seed=1))
         for lap in range(2, laps + 1):
             score = accuracy(auto, first if lap == laps else itertools.islice(middle, len(first)))
             print(f"lap {lap}: {score:.1f}, {system.resident_bytes() / 2**20:.1f} MiB", flush=True)
@@ -43,7 +43,7 @@ def main():
 
         for condition in conditions:
             auto.reset()
-            clip = list(Stream(data, [condition], "video", CLIP_FRAMES))
+            clip = list(ShiftedStream(data, [condition], "video", CLIP_FRAMES))
             loops = [accuracy(auto, clip) for _ in range(LOOPS)]
             print(
                 f"looped clip, {condition.name}: frozen {accuracy(frozen, clip):.1f};",

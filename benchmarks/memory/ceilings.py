@@ -228,7 +228,7 @@ def sweep(bench: Bench, models: list[str], runs: int, seed: int) -> bool:
         f"planned against measured: {close} of {len(errors)} within 10%, {sum(e < 0 for e in errors)} under, ", end=""
     )
     print(f"from {min(errors):+.1%} to {max(errors):+.1%}, median {np.median(errors):+.1%}")
-    return not over and not failed
+    return not over and not failed and close == len(errors)
 
 
 def main() -> None:

@@ -83,7 +83,7 @@ def our_rehearsal(job):
     from edge_tta_runtime.engine import Plan, Storage
 
     bundle = Bundle(Path(job["folder"]) / "int8.etta")
-    engine = bundle.open(Plan("gradients", 1, bundle.info.affine, storage=Storage(8), half=True), job["threads"])
+    engine = bundle.open(Plan("gradients", 1, bundle.info.affine, storage=Storage(8), bf16=True), job["threads"])
     task, name, values = tasks.of(bundle.info), bundle.info.inputs[0].name, engine.source_values
     optimiser, target = Optimiser("adam"), None
 

@@ -24,7 +24,7 @@ from ..preprocess.geometry import Geometry
 from . import child, conditions, results, scores
 from .datasets import Dataset, Opener, Published
 from .runners import Runner, Worker
-from .stream import OPENING_FRAMES, Inputs, Sample, Stream
+from .stream import OPENING_FRAMES, Inputs, Sample, ShiftedStream
 
 # What one method answers before the next has its turn, so that all meet the same load.
 _STRETCH_FRAMES, _STRETCH_BYTES = 32, 64 << 20
@@ -102,12 +102,12 @@ class _Judge:
         tallies.late.append(sample.late)
 
 
-def _simulated(stream: Stream) -> list[bool]:
+def _simulated(stream: ShiftedStream) -> list[bool]:
     return [isinstance(stream.data, Dataset) and each.shift != conditions.CLEAN for each in stream.conditions]
 
 
 def _tallies(
-    stream: Stream, samples: Iterable[Sample], runners: Sequence[Runner | Worker], judge: _Judge, batch: int
+    stream: ShiftedStream, samples: Iterable[Sample], runners: Sequence[Runner | Worker], judge: _Judge, batch: int
 ) -> list[results.Tallies]:
     found = [results.Tallies(each.name, [[] for _ in runners], [0] * len(runners)) for each in stream.conditions]
     fitting = _STRETCH_BYTES // (4 * math.prod(judge.score.task.shape) * len(runners))
@@ -156,7 +156,7 @@ def evaluate(
     crop: Sequence[int] | None = None,
     task: str | type[tasks.Task] | None = None,
     seed: int = 0,
-    track: Callable[[Stream], Iterable[Sample]] = iter,
+    track: Callable[[ShiftedStream], Iterable[Sample]] = iter,
     **options: Any,
 ) -> dict[str, Any]:
     """Score methods beside `frozen`. The report is ready for JSON and `edge_tta.reports`.
@@ -193,7 +193,7 @@ def evaluate(
         if not score.labelled and first is not dataset:
             raise InputError(f"the class folders of {first.name} do not name the classes of {info.name}")
         judge = _Judge(score, frozen)
-        stream = Stream(
+        stream = ShiftedStream(
             *(dataset, shifted, order, frames, laps, seed, listed(shifted_inputs)),
             classes=score.classes if score.by_class else (),
             class_of=None if score.by_class and score.labelled else judge.class_of,

@@ -46,7 +46,7 @@ class Sample(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Stream:
+class ShiftedStream:
     """Conditions follow each other with no reset, `laps` times over, with new shots each time.
 
     The first condition of a continuous stream is the clear one, with which it opens and to which each shift returns.

@@ -19,7 +19,7 @@ from .. import tasks
 from ..methods import preparation
 from ..models import calibration
 from ..models.inputs import summary
-from ..models.opening import Source
+from ..models.opening import OpenedModel
 from . import checks, folded, graphs, trainable
 from .lowering import lower
 
@@ -27,7 +27,7 @@ log = logging.getLogger("edge_tta")
 
 
 def write(
-    source: Source,
+    source: OpenedModel,
     path: str | os.PathLike[str],
     choices: str | Sequence[str] | None,
     precision: Literal["fp32", "int8"],

@@ -19,7 +19,7 @@ from edge_tta_runtime.info import ModelInfo, spans
 
 from ..methods import preparation
 from ..models.onnx_files.editing import Editor, extents, live_nodes
-from ..models.opening import Source
+from ..models.opening import OpenedModel
 from ..models.quiet import quiet
 from ..session import state as state_files
 from . import PathLike, checks, folded, live, trainable
@@ -38,7 +38,7 @@ def batch_norms(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
     return [node for node in live_nodes(graph) if node.op_type == "BatchNormalization" and node.input[3] in stored]
 
 
-def _whole(source: Source, traced: Traced) -> onnx.ModelProto:
+def _whole(source: OpenedModel, traced: Traced) -> onnx.ModelProto:
     """The user's own file, with the decoding that a bundle does without, and with the same norms as the bundle."""
     if source.original is None:
         return traced.proto
@@ -87,7 +87,7 @@ def _write(proto: onnx.ModelProto, traced: Traced, info: ModelInfo, path: PathLi
     log.info("wrote %s", os.fspath(path))
 
 
-def write_onnx(source: Source, path: PathLike, prepare: Sequence[str], state: PathLike | None) -> None:
+def write_onnx(source: OpenedModel, path: PathLike, prepare: Sequence[str], state: PathLike | None) -> None:
     traced = to_onnx(source, prepare, opset=OPSET)
     info = source.settle(lower(traced.proto, traced.info, {}).info, final_activation(traced.proto.graph))
     whole = _whole(source, traced)
@@ -96,7 +96,9 @@ def write_onnx(source: Source, path: PathLike, prepare: Sequence[str], state: Pa
     _write(_simplified(whole), traced, info, path)
 
 
-def write_live(source: Source, path: PathLike, choices: str | Sequence[str] | None, prepare: Sequence[str]) -> None:
+def write_live(
+    source: OpenedModel, path: PathLike, choices: str | Sequence[str] | None, prepare: Sequence[str]
+) -> None:
     """For the bundle that is exported with the same `choices` and `prepare`."""
     traced = named = to_onnx(source, prepare, opset=OPSET)
     if traced.module is not None and any(node.op_type == "InstanceNormalization" for node in traced.proto.graph.node):

@@ -14,7 +14,7 @@ from onnx import numpy_helper
 from edge_tta_runtime.errors import InputError
 from edge_tta_runtime.info import ModelInfo, Parameter
 
-from ..models.opening import Source
+from ..models.opening import OpenedModel
 from . import folded, trainable
 
 log = logging.getLogger("edge_tta")
@@ -70,7 +70,7 @@ def _drop_integer_outputs(graph: onnx.GraphProto) -> None:
         graph.output.remove(value)
 
 
-def to_onnx(source: Source, prepare: Sequence[str], **options: Any) -> Traced:
+def to_onnx(source: OpenedModel, prepare: Sequence[str], **options: Any) -> Traced:
     """`options` are those of `tracing.trace`."""
     module = learnt = None
     if isinstance(source.module, onnx.ModelProto):

@@ -19,7 +19,7 @@ from edge_tta_runtime.info import Array
 
 from ..methods import preparation
 from ..models.onnx_files.editing import live_nodes
-from ..models.opening import Source
+from ..models.opening import OpenedModel
 from . import trainable
 from .formats import IR_VERSION, OPSET, batch_norms
 from .graphs import drop_final_activation, logits_of, to_onnx
@@ -64,7 +64,7 @@ def _mend_artifacts() -> None:
 
 
 def write(
-    source: Source, path: str | os.PathLike[str], choices: str | Sequence[str] | None, prepare: Sequence[str]
+    source: OpenedModel, path: str | os.PathLike[str], choices: str | Sequence[str] | None, prepare: Sequence[str]
 ) -> None:
     """`path` is a folder. The training model uses batch statistics, and returns the entropy and the logits."""
     try:

@@ -25,7 +25,7 @@ _FILES = ("file", "image", "path", "filename", "filepath", "imagepath", "img")
 _LABELS = ("label", "mask", "classid", "class", "target", "category", "classname", "labelid")
 
 
-class Listing(NamedTuple):
+class FileTable(NamedTuple):
     """A table's image files, with the header (empty if there is none) and the cells of its other columns."""
 
     files: list[Path]
@@ -34,7 +34,7 @@ class Listing(NamedTuple):
     lines: list[int]
 
 
-class Dataset(NamedTuple):
+class ImageSet(NamedTuple):
     """Image files, with a class number or a mask file for each where the source gives them."""
 
     files: list[Path]
@@ -154,7 +154,7 @@ def existing(path: PathLike, line: int, name: str) -> Path:
     return file
 
 
-def read_listing(path: PathLike) -> Listing:
+def read_listing(path: PathLike) -> FileTable:
     header, rows = _table(path, _FILES + _LABELS)
     images = ((n, place) for n, row in rows.items() for place, cell in enumerate(row) if suffix(cell) in IMAGE_SUFFIXES)
     start, first = next(images, (0, 0))
@@ -163,25 +163,25 @@ def read_listing(path: PathLike) -> Listing:
     column = first if (named := _column(header, _FILES)) is None else named
     rows = {line: row for line, row in rows.items() if line >= start}
     files = [existing(path, line, row.pop(column)) for line, row in rows.items()]
-    return Listing(files, header[:column] + header[column + 1 :], list(rows.values()), list(rows))
+    return FileTable(files, header[:column] + header[column + 1 :], list(rows.values()), list(rows))
 
 
-def read_dataset(path: PathLike, labels: Sequence[str] = (), suffixes: Collection[str] = IMAGE_SUFFIXES) -> Dataset:
+def read_dataset(path: PathLike, labels: Sequence[str] = (), suffixes: Collection[str] = IMAGE_SUFFIXES) -> ImageSet:
     """A folder of images, labelled if its subfolders are named for classes; or a `file,label` or `image,mask` CSV."""
     find = class_finder(labels)
     if os.path.isdir(path):
         if not (files := list(map(Path, list_files(path, suffixes)))):
             raise InputError(f"the folder {path} holds no images")
         found: Any = [None if file.parent == Path(path) else find(file.parent.name) for file in files]
-        return Dataset(files, None if None in found else found)
+        return ImageSet(files, None if None in found else found)
     files, header, cells, lines = read_listing(path)
     if (column := _column(header, _LABELS)) is None and len(cells[0]) > 1:
         raise InputError(f"cannot tell which column of {path} holds the labels. Head it `label` or `mask`")
     given = {line: row[column or 0] for line, row in zip(lines, cells, strict=True) if row}
     if given and suffix(given[lines[0]]) in IMAGE_SUFFIXES:
-        return Dataset(files, masks=[existing(path, line, name) for line, name in given.items()])
+        return ImageSet(files, masks=[existing(path, line, name) for line, name in given.items()])
     found = list(map(find, given.values()))
     if None in found:
         line, span = lines[found.index(None)], f" from 0 to {len(labels) - 1}" if labels else ""
         raise InputError(f"{path}, line {line}: {given[line]!r} is not one class. Give its name, or its number{span}")
-    return Dataset(files, found or None)
+    return ImageSet(files, found or None)

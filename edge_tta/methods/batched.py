@@ -221,7 +221,7 @@ class Descent(Batched):
 
         Without batch norm the frames go through a few at a time. `loss` gives the gradient of their logits, or None.
         """
-        size, logits, parts = self.engine.plan.replay or count(inputs), [], []
+        size, logits, parts = self.engine.plan.recompute or count(inputs), [], []
         for start in range(0, count(inputs), size):
             recording = self.forward(take(inputs, slice(start, start + size)))
             logits.append(recording.outputs["logits"])

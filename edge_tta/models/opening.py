@@ -26,7 +26,7 @@ _LIBRARIES = {"timm": "from_timm", "torchvision": "from_torchvision", "hf": "fro
 
 
 @dataclass(frozen=True)
-class Source:
+class OpenedModel:
     module: Any  # a torch.nn.Module, a torch.export.ExportedProgram or an onnx.ModelProto
     inputs: tuple[Input, ...]
     labels: tuple[str, ...] | None
@@ -149,7 +149,7 @@ def resolve(
     task: str | type[tasks.Task] | None = None,
     resize: str | None = None,
     name: str | None = None,
-) -> Source:
+) -> OpenedModel:
     """What the caller gives takes the place of what the model's own metadata says."""
     if resize not in (None, *RESIZES):
         raise InputError(f"there is no way of resizing called {resize!r}. Choose {', '.join(RESIZES)}")
@@ -163,7 +163,7 @@ def resolve(
     if kind is not None and kind.name not in tasks.NAMES and not (kind.softmax or found.task_options):
         found.module, found.task_options = outputs.joined(found.module, described, hasattr(kind, "head_class"))
     labels = found.labels if labels is None else labels
-    return Source(
+    return OpenedModel(
         found.module,
         tuple(replace(spec, resize=spec.resize or "crop") for spec in described),
         None if labels is None else tuple(map(str, labels)),

@@ -25,7 +25,7 @@ class Mark(NamedTuple):
     hint: str
 
 
-class Segment(NamedTuple):
+class BarPart(NamedTuple):
     name: str
     size: float
     colour: str
@@ -96,7 +96,7 @@ def lines(series: Sequence[Series], x_title: str, y_title: str, marks: Sequence[
     return _frame(ticks, y_title, x_title, drawn, legend(keys) if len(keys) > 1 else "")
 
 
-def columns(bars: Sequence[Segment], x_title: str, y_title: str, y_top: float = 0) -> Markup:
+def columns(bars: Sequence[BarPart], x_title: str, y_title: str, y_top: float = 0) -> Markup:
     ticks = _ticks(y_top or max(bar.size for bar in bars))
     drawn = [
         tag(
@@ -113,7 +113,7 @@ def columns(bars: Sequence[Segment], x_title: str, y_title: str, y_top: float = 
     return _frame(ticks, y_title, x_title, drawn)
 
 
-def bar(title: str, segments: Sequence[Segment], full: float, value: str, limit: float | None = None) -> Markup:
+def bar(title: str, segments: Sequence[BarPart], full: float, value: str, limit: float | None = None) -> Markup:
     """One stacked horizontal bar, on a scale that ends at `full`."""
     drawn, start = [], 0.0
     for segment in segments:

@@ -10,7 +10,7 @@ from edge_tta_runtime.sizes import MIB
 
 from .. import __version__
 from . import charts, comparisons, figures, runs
-from .charts import Mark, Segment, Series
+from .charts import BarPart, Mark, Series
 from .figures import Report, counted, mib, number, share
 from .markup import Markup, details, join, section, table, tag, tiles
 
@@ -32,8 +32,8 @@ def _budget(done: Sequence[Report]) -> Markup:
     groups = []
     for run, limit_bytes in zip(done, limits, strict=True):
         parts, limit = run["plan"]["parts"], limit_bytes / MIB or None
-        planned = [Segment(figures.part_name(key), parts.get(key, 0) / MIB, shade) for key, shade in shades.items()]
-        measured = [Segment("Measured peak", run["peak_bytes"] / MIB, "measured")]
+        planned = [BarPart(figures.part_name(key), parts.get(key, 0) / MIB, shade) for key, shade in shades.items()]
+        measured = [BarPart("Measured peak", run["peak_bytes"] / MIB, "measured")]
         bars = [
             charts.bar("Planned", planned, full, mib(sum(parts.values())), limit),
             charts.bar("Measured", measured, full, mib(run["peak_bytes"]), limit),
@@ -104,7 +104,7 @@ def _found(run: Report) -> list[Markup]:
     found = list(run["found"].items())[:_MOST_BARS]
     if not found:
         return []
-    bars = [charts.bar(name, [Segment(name, count, "c0")], found[0][1], f"{count:,}") for name, count in found]
+    bars = [charts.bar(name, [BarPart(name, count, "c0")], found[0][1], f"{count:,}") for name, count in found]
     note = "Each thing counts once in every frame that it was found in."
     note += f" These are the commonest of {len(run['found']):,} classes." * (len(run["found"]) > _MOST_BARS)
     return [section("What was found", note, tag("div", *bars, class_="named"))]
@@ -114,8 +114,8 @@ def _layers(run: Report, under: str = "") -> list[Markup]:
     layers = run["layers"]
     if not layers:
         return []
-    saved = [Segment(layer["name"], layer["saved_bytes"] / MIB, "c3") for layer in layers]
-    pruned = [Segment(layer["name"], 100 * layer["pruning_ratio"], "c4") for layer in layers]
+    saved = [BarPart(layer["name"], layer["saved_bytes"] / MIB, "c3") for layer in layers]
+    pruned = [BarPart(layer["name"], 100 * layer["pruning_ratio"], "c4") for layer in layers]
     drawn = [charts.columns(saved, "Layers, first to last", "Saved, MiB")]
     if any(bar.size for bar in pruned):
         drawn.append(charts.columns(pruned, "Layers, first to last", "Pruning ratio, %", y_top=100))
@@ -226,7 +226,7 @@ def _score_bars(report: Report) -> list[Markup]:
     full = max([100 if report["unit"] == "%" else 1e-9, *(score or 0 for group in groups for _, score, _ in group)])
 
     def bar(name: str, score: float | None, shade: str) -> Markup:
-        return charts.bar(name, [Segment(name, max(score or 0, 0), shade)], full, comparisons.value(report, score))
+        return charts.bar(name, [BarPart(name, max(score or 0, 0), shade)], full, comparisons.value(report, score))
 
     return [
         charts.group(report["conditions"][index], list(itertools.starmap(bar, group)))

@@ -21,9 +21,9 @@ def _plan(plan: Plan) -> dict[str, Any]:
         "batch": plan.batch,
         "trainable_values": sum(parameter.size for parameter in plan.trainable),
         "saved_bits": plan.storage.bits,
-        "half": plan.half,
+        "half": plan.bf16,
         "drop_weights": plan.drop_weights,
-        "replay": plan.replay,
+        "replay": plan.recompute,
         "parts": dict(plan.parts),
     }
 

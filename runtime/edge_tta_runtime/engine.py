@@ -42,7 +42,7 @@ class Storage(NamedTuple):
 class Capabilities(NamedTuple):
     """The ways of saving memory that not every engine has. A plan asks only for those that its engine has."""
 
-    bf16: bool = False  # `Plan.half`
+    bf16: bool = False
     drop_weights: bool = False
 
 
@@ -57,12 +57,12 @@ class Needs:
     outputs: tuple[str, ...] = ("logits",)
     recordings: int = 1  # alive at once: 1 or 2
     storage: Storage = field(default_factory=Storage)  # the most that is worth saving
-    half: bool = False  # 16-bit working buffers are good enough, even with room to spare
+    bf16: bool = False  # 16-bit working buffers are good enough, even with room to spare
     value_copies: int = 6  # vectors as long as the trainable values that the method holds at its peak
     held_batches: int = 2  # batches of input frames that it holds at its peak
     bytes_per_frame: int = 0  # what its loss holds for each frame of a batch: copies of the logits, above all
     extra_bytes: int = 0  # anything else that it holds
-    piecewise: bool = False  # it can learn from `plan.replay` frames at a time, so that nothing is recomputed
+    piecewise: bool = False  # it can learn from `plan.recompute` frames at a time, so that nothing is recomputed
     background: bool = False  # it learns in another thread while predictions go on
     keeps_values: bool = False  # it sets the trainable values without gradients too, so a statistics plan has them
     prefers: Literal["deep", "early"] = "deep"  # the layers that it would rather go on training, if not all fit
@@ -81,9 +81,9 @@ class Plan:
     outputs: tuple[str, ...] = ("logits",)
     recordings: int = 1
     storage: Storage = field(default_factory=Storage)  # of every layer, unless `forward` is told otherwise
-    half: bool = False  # large tensors rest in 16 bits between layers
+    bf16: bool = False  # large tensors rest in 16 bits between layers
     drop_weights: bool = False  # weight pages are returned to the system after each use
-    replay: int = 0  # without batch norm: the most frames that are saved for; `backward` recomputes a larger batch
+    recompute: int = 0  # without batch norm: the most frames that are saved for; `backward` recomputes a larger batch
     background: bool = False  # a learning pass and a prediction may run at the same time
     parts: Mapping[str, int] = field(default_factory=dict)  # planned bytes by use
     summary: str = ""

@@ -33,10 +33,10 @@ def _learning_plans(info: ModelInfo, needs: Needs, wanted: Plan, droppings: tupl
         if info.batch_norms or not needs.piecewise or plan.batch <= _PIECES[0]:
             yield plan
         if not info.batch_norms:  # frames are independent, so recomputing them a few at a time loses nothing
-            yield from (replace(plan, replay=frames) for frames in _PIECES if frames < plan.batch)
-            plan = replace(plan, replay=int(plan.batch > 1))
-        for storage, half in _THRIFT:
-            yield replace(plan, storage=_leaner(needs.storage, storage), half=half)
+            yield from (replace(plan, recompute=frames) for frames in _PIECES if frames < plan.batch)
+            plan = replace(plan, recompute=int(plan.batch > 1))
+        for storage, bf16 in _THRIFT:
+            yield replace(plan, storage=_leaner(needs.storage, storage), bf16=bf16)
 
     last = wanted
     for drop_weights in droppings:
@@ -54,22 +54,22 @@ def _learning_plans(info: ModelInfo, needs: Needs, wanted: Plan, droppings: tupl
 def _granted(model: Model, needs: Needs) -> Needs:
     """Beside 8-bit products, 16-bit buffers and 8-bit saved activations lose nothing more, and they are faster."""
     if model.info.precision == "int8":
-        needs = replace(needs, half=True, storage=_leaner(needs.storage, Storage(8)))
-    return replace(needs, half=needs.half and model.capabilities.bf16)
+        needs = replace(needs, bf16=True, storage=_leaner(needs.storage, Storage(8)))
+    return replace(needs, bf16=needs.bf16 and model.capabilities.bf16)
 
 
 def ladder(model: Model, needs: Needs) -> Iterator[Plan]:
     """Every plan worth trying that the model's engine can carry out, best first."""
     able, last = model.capabilities, None
     for plan in _plans(model.info, _granted(model, needs), (False, True) if able.drop_weights else (False,)):
-        plan = plan if able.bf16 else replace(plan, half=False)
+        plan = plan if able.bf16 else replace(plan, bf16=False)
         if plan != last:
             yield plan
         last = plan
 
 
 def _plans(info: ModelInfo, needs: Needs, droppings: tuple[bool, ...]) -> Iterator[Plan]:
-    wanted = Plan(needs.level, needs.batch, needs.trainable, needs.outputs, needs.recordings, needs.storage, needs.half)
+    wanted = Plan(needs.level, needs.batch, needs.trainable, needs.outputs, needs.recordings, needs.storage, needs.bf16)
     wanted = replace(wanted, background=needs.background)
     if needs.level == "gradients" and needs.trainable:
         yield from _learning_plans(info, needs, wanted, droppings)
@@ -78,10 +78,10 @@ def _plans(info: ModelInfo, needs: Needs, droppings: tuple[bool, ...]) -> Iterat
     if needs.level != "frozen" and info.batch_norms:
         for drop_weights in droppings:
             for batch in _batches(needs):
-                for half in (needs.half, True):
-                    yield replace(plain, batch=batch, half=half, drop_weights=drop_weights)
+                for bf16 in (needs.bf16, True):
+                    yield replace(plain, batch=batch, bf16=bf16, drop_weights=drop_weights)
     for drop_weights in droppings:
-        yield replace(plain, level="frozen", trainable=(), batch=1, half=False, drop_weights=drop_weights)
+        yield replace(plain, level="frozen", trainable=(), batch=1, bf16=False, drop_weights=drop_weights)
 
 
 def _priced(model: Model, needs: Needs, plan: Plan, fixed: Mapping[str, int], threads: int) -> Plan:
@@ -112,8 +112,8 @@ def _summary(needs: Needs, plan: Plan) -> str:
         "gradient steps": plan.level == "statistics" and needs.level == "gradients",
         f"batch {needs.batch}": plan.level != "frozen" and plan.batch < needs.batch,
         f"exact activations (saved in {plan.storage.bits} bits)": learns and plan.storage != needs.storage,
-        "32-bit working buffers": plan.half and not needs.half,
-        "speed (activations are recomputed)": plan.replay > 0 and not needs.piecewise,
+        "32-bit working buffers": plan.bf16 and not needs.bf16,
+        "speed (activations are recomputed)": plan.recompute > 0 and not needs.piecewise,
         "speed (weights are dropped after use)": plan.drop_weights,
         f"training the {'first' if needs.prefers == 'deep' else 'last'} {len(needs.trainable) - len(plan.trainable)} "
         f"of {len(needs.trainable)} tensors": learns and plan.trainable != needs.trainable,

@@ -11,7 +11,7 @@ from edge_tta.evaluation.camera.weather import WEATHER
 from edge_tta.evaluation.conditions import parse_conditions
 from edge_tta.evaluation.datasets import Dataset
 from edge_tta.evaluation.filters import box_blur
-from edge_tta.evaluation.stream import Stream
+from edge_tta.evaluation.stream import ShiftedStream
 from edge_tta.preprocess.geometry import Geometry
 
 SCENE = np.random.default_rng(0).integers(40, 200, (12, 16, 3), np.uint8).repeat(8, 0).repeat(8, 1)
@@ -77,7 +77,7 @@ def fixed_view(**options):
     """Of a letterboxed clip of 30 frames."""
     geometry = Geometry(128, 64, (0, -16, 128, 80), (0, 0, 128, 64))
     data = Dataset("clip", 30, lambda item: {"image": SCENE}, None, lambda item: geometry, True, True)
-    return list(Stream(data, parse_conditions(["fog"], None, data, continuous=True), "fixed", 24, **options))
+    return list(ShiftedStream(data, parse_conditions(["fog"], None, data, continuous=True), "fixed", 24, **options))
 
 
 def test_a_fixed_view_opens_and_ends_clear_and_never_shows_a_scored_frame_clear():

@@ -9,7 +9,7 @@ import graphs
 from edge_tta.exporting import checks, folded, trainable
 from edge_tta.exporting.graphs import drop_final_activation, final_activation, to_onnx
 from edge_tta.exporting.lowering import lower
-from edge_tta.models.opening import Source
+from edge_tta.models.opening import OpenedModel
 from edge_tta_runtime.bundle import Bundle
 from edge_tta_runtime.engine import Plan
 from edge_tta_runtime.info import Input
@@ -18,7 +18,7 @@ IMAGE = (Input("image", (16, 16, 3), **graphs.PIXELS),)
 
 
 def traced(model):
-    return to_onnx(Source(model, IMAGE, None, "net"), [])
+    return to_onnx(OpenedModel(model, IMAGE, None, "net"), [])
 
 
 def lowered(trace):

@@ -89,7 +89,7 @@ def test_every_plan_on_the_ladder_works_and_takes_over_from_the_one_before(case)
     name, method, options = CASES[case]
     kind, model = methods.find(method), subjects.model(name)
     needs = kind.needs(model.info, methods.parse_options(kind, {**options, "batch_size": 12}))
-    plans = {(plan.level, plan.batch, plan.trainable, plan.replay): plan for plan in planner.ladder(model, needs)}
+    plans = {(plan.level, plan.batch, plan.trainable, plan.recompute): plan for plan in planner.ladder(model, needs)}
     state = {}
     for plan in plans.values():
         running = started(name, method, {**options, "batch_size": 12}, plan)

@@ -14,7 +14,7 @@ from edge_tta.exporting.graphs import to_onnx
 from edge_tta.exporting.lowering import lower
 from edge_tta.models.inputs import describe
 from edge_tta.models.onnx_files import normalise
-from edge_tta.models.opening import Source
+from edge_tta.models.opening import OpenedModel
 
 ARRAYS = {"w": (4, 3, 3, 3), "b": (4,), "u": (4, 4, 1, 1), "g": (4,), "h": (4,), "column": (4, 1, 1), "t": (4, 2, 3, 3)}
 
@@ -26,7 +26,9 @@ def parsed(text, opset=18, **arrays):
 def opened(model):
     """The lowered model, checked, with a stand-in image and its answer to that."""
     file = normalise(copy.deepcopy(model), "m.onnx")
-    traced = to_onnx(Source(file.proto, describe(None, **{**graphs.PIXELS, **file.preprocessing}), None, "net"), [])
+    traced = to_onnx(
+        OpenedModel(file.proto, describe(None, **{**graphs.PIXELS, **file.preprocessing}), None, "net"), []
+    )
     lowered = lower(traced.proto, traced.info, trainable.select(traced.parameters, None, ()))
     checks.check(lowered, traced)
     assert "onnx" not in {op.kind for op in lowered.graph.ops}

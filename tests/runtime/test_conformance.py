@@ -132,7 +132,7 @@ def test_two_recordings_live_side_by_side_and_outputs_stay_the_callers(engine):
 @pytest.mark.parametrize("replay", [1, 4])
 @pytest.mark.parametrize("name", ["transformer", "two"])
 def test_recomputing_gives_the_same_gradient(name, replay, engine):
-    with opened(name, engine) as saving, opened(name, engine, replay=replay) as replaying:
+    with opened(name, engine) as saving, opened(name, engine, recompute=replay) as replaying:
         assert distance(gradient(replaying, frames(name, BATCH)), gradient(saving, frames(name, BATCH))) < 1e-5
 
 

@@ -57,7 +57,7 @@ def test_lossy_storage_is_smaller_and_leaves_the_forward_pass_exact(model, stora
 
 
 def test_sixteen_bit_buffers_halve_large_tensors_and_keep_the_gradient(model):
-    assert cosine(step(model, half=True)[1], step(model)[1]) > 0.99
+    assert cosine(step(model, bf16=True)[1], step(model)[1]) > 0.99
     full, half = (
         model.schedule(plan := Plan("statistics", 64), "measure").layout(64, each, plan.storage)
         for each in (False, True)
@@ -100,7 +100,7 @@ def test_two_recordings_and_a_prediction_do_not_disturb_each_other(model):
 
 
 def test_replay_gives_the_same_gradient_from_less_memory(independent):
-    (whole, wanted), (replayed, found) = step(independent), step(independent, replay=3)
+    (whole, wanted), (replayed, found) = step(independent), step(independent, recompute=3)
     np.testing.assert_allclose(found, wanted, rtol=1e-4, atol=1e-6)
     assert sum(replayed.saved_bytes.values()) < 0.4 * sum(whole.saved_bytes.values())
 

@@ -19,7 +19,7 @@ def choose(tiny_bundle):
 
 def test_with_room_nothing_is_given_up(choose):
     plan = choose(1 << 40)
-    assert (plan.batch, plan.storage, plan.half) == (256, Storage(32, 1.0), False)
+    assert (plan.batch, plan.storage, plan.bf16) == (256, Storage(32, 1.0), False)
     assert plan.summary.endswith("gave up nothing")
 
 

@@ -17,7 +17,7 @@ _ONE = np.float32(1)
 
 
 @dataclass(frozen=True)
-class Condition:
+class Booleans:
     """A tensor of booleans, held as real zeros and ones."""
 
     mask: Tensor
@@ -31,12 +31,12 @@ def _cast(graph: Builder, node: Node, x: Tensor, to: int) -> Tensor:
     return segment(graph, Node(helper.make_node("Cast", ["x"], ["y"], node.proto.name, to=to), [x], {}, []))[0]
 
 
-def _compare(graph: Builder, node: Node) -> Condition:
+def _compare(graph: Builder, node: Node) -> Booleans:
     a, b = node.inputs[::-1] if node.type in ("Greater", "LessOrEqual") else node.inputs
     mask = apply(graph, subtract(graph, a, b), "step")
     if node.type == "Equal":
-        return Condition(multiply(graph, mask, apply(graph, subtract(graph, b, a), "step")))
-    return Condition(mask if node.type.endswith("OrEqual") else subtract(graph, _ONE, mask))
+        return Booleans(multiply(graph, mask, apply(graph, subtract(graph, b, a), "step")))
+    return Booleans(mask if node.type.endswith("OrEqual") else subtract(graph, _ONE, mask))
 
 
 def _blend(graph: Builder, mask: Tensor, a: Value, b: Value) -> Tensor:
@@ -62,22 +62,22 @@ def _where(graph: Builder, node: Node) -> Tensor:
 
 def use(graph: Builder, node: Node) -> Value:
     """A node that reads a condition."""
-    masks = [value.mask for value in node.inputs if isinstance(value, Condition)]
-    if node.type == "Where" and len(masks) == 1 and isinstance(node.inputs[0], Condition):
+    masks = [value.mask for value in node.inputs if isinstance(value, Booleans)]
+    if node.type == "Where" and len(masks) == 1 and isinstance(node.inputs[0], Booleans):
         return _blend(graph, masks[0], *node.inputs[1:])
     if node.type == "Cast" and node.attrs["to"] in (TensorProto.FLOAT, TensorProto.BOOL):
         return masks[0] if node.attrs["to"] == TensorProto.FLOAT else node.inputs[0]
     if node.type == "Not":
-        return Condition(subtract(graph, _ONE, masks[0]))
+        return Booleans(subtract(graph, _ONE, masks[0]))
     if node.type in ("And", "Or") and len(masks) == 2:
         both = multiply(graph, *masks)
-        return Condition(both if node.type == "And" else subtract(graph, add(graph, *masks), both))
+        return Booleans(both if node.type == "And" else subtract(graph, add(graph, *masks), both))
     raise Unsupported
 
 
 def as_booleans(graph: Builder, node: Node) -> list[Value]:
     """The node's inputs, as ONNX Runtime takes them."""
-    return [_cast(graph, node, x.mask, TensorProto.BOOL) if isinstance(x, Condition) else x for x in node.inputs]
+    return [_cast(graph, node, x.mask, TensorProto.BOOL) if isinstance(x, Booleans) else x for x in node.inputs]
 
 
 def _is_nan(graph: Builder, node: Node) -> Value:

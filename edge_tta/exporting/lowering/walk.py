@@ -54,7 +54,7 @@ def _shortcut(node: Node) -> list[Value] | None:
 def _apply(graph: Builder, node: Node) -> list[Value]:
     if node.type != "Shape" and any(isinstance(value, pooling.Indices) for value in node.inputs):
         return [pooling.use_indices(graph, node)]
-    if node.type != "Shape" and any(isinstance(value, conditions.Condition) for value in node.inputs):
+    if node.type != "Shape" and any(isinstance(value, conditions.Booleans) for value in node.inputs):
         with contextlib.suppress(Unsupported):
             return [conditions.use(graph, node)]
         node.inputs = conditions.as_booleans(graph, node)

@@ -56,7 +56,7 @@ class Auto(Method):
             info.affine,
             ("logits", "features") if rehearses and "features" in info.outputs and not task.dense else ("logits",),
             storage=Storage(4),
-            half=True,
+            bf16=True,
             prefers="early",
             keeps_values=True,
             value_copies=12 + cls.config.remembered * (2 * task.self_taught + rehearses),

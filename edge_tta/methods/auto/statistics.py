@@ -45,7 +45,7 @@ class Basis:
         self._spans = spans(self._trainable)
         places = {(p.layer, p.kind): self._spans[p.name] for p in self._trainable}
         widths = [layer.channels for layer in norms]
-        self.epsilon = np.repeat(np.float32([layer.epsilon for layer in norms]), widths)
+        self.epsilon = np.repeat(np.array([layer.epsilon for layer in norms], np.float32), widths)
         self._layers = []  # of those that can be rewritten: their channels, scales and shifts
         self.movable = np.zeros(len(norms), bool)
         source, (mean, var) = engine.source_statistics, (part.copy() for part in engine.source_statistics)
@@ -84,6 +84,6 @@ class Basis:
         values, rates = self.frozen.values, np.zeros_like(self.frozen.values)
         scales = {p.layer: np.abs(values[self._spans[p.name]]).mean() for p in self._trainable if p.kind == "scale"}
         for index, parameter in enumerate(self._trainable):
-            earliness = 2 * (1 - index / len(self._trainable))
-            rates[self._spans[parameter.name]] = lr * earliness * scales.get(parameter.layer, 1.0)
+            layer_rate = 2 * (1 - index / len(self._trainable))
+            rates[self._spans[parameter.name]] = lr * layer_rate * scales.get(parameter.layer, 1.0)
         return rates

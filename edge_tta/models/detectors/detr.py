@@ -15,7 +15,7 @@ from .yolo import OWN_DECODER
 _KNOWN = ("DetrForObjectDetection", "TableTransformerForObjectDetection")
 
 
-class RawHeads(nn.Module):
+class DetrHeads(nn.Module):
     """Each query's box before its sigmoid, and its class logits. Parameters keep their names."""
 
     def __init__(self, model: Any) -> None:
@@ -37,4 +37,4 @@ def find(module: Any) -> Found | None:
             f"of transformers' detectors edge-tta knows DETR, and not {kinds[0]}. Use a DETR, or {OWN_DECODER}"
         )
     labels = [module.config.id2label[index] for index in range(module.config.num_labels)]
-    return Found(RawHeads(module), {"resize": "letterbox", "crop_fraction": 1.0}, labels, "detect", {"head": "detr"})
+    return Found(DetrHeads(module), {"resize": "letterbox", "crop_fraction": 1.0}, labels, "detect", {"head": "detr"})

@@ -18,7 +18,7 @@ def _listed(maps: Any) -> list[Tensor]:
     return [maps] if isinstance(maps, Tensor) else list(maps.values())
 
 
-class RawHeads(nn.Module):
+class SsdHeads(nn.Module):
     """The model without its own resizing, normalising and decoding. Parameters keep their names."""
 
     def __init__(self, model: Any) -> None:
@@ -70,4 +70,4 @@ def find(module: Any, size: Any) -> Found | None:
     }
     height, width, _ = describe(None, **preprocessing)[0].shape
     options = {"head": "ssd", **_pyramid(module, height, width), "weights": list(module.box_coder.weights)}
-    return Found(RawHeads(module), {**preprocessing, "resize": "stretch", "antialias": False}, None, "detect", options)
+    return Found(SsdHeads(module), {**preprocessing, "resize": "stretch", "antialias": False}, None, "detect", options)

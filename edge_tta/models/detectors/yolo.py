@@ -44,6 +44,11 @@ def listed(names: Any) -> Sequence[str] | None:
 
 
 def found(module: Any, size: Sequence[int], channels: int, names: Any, options: Mapping[str, Any]) -> Found:
-    preprocessing = {"size": tuple(size), "mean": (0,) * channels, "std": (1,) * channels, "resize": "letterbox"}
+    preprocessing: dict[str, Any] = {
+        "size": tuple(size),
+        "mean": (0,) * channels,
+        "std": (1,) * channels,
+        "resize": "letterbox",
+    }
     preprocessing["antialias"] = False  # Ultralytics resizes with OpenCV
     return Found(module, preprocessing, listed(names), "detect", options)

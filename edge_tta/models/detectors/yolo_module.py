@@ -14,7 +14,7 @@ from ..found import Found
 from . import yolo
 
 
-class RawHeads(nn.Module):
+class YoloHeads(nn.Module):
     """Runs the layers up to the head, and of the head only its convolutions. Parameters keep their names."""
 
     def __init__(self, layers: nn.Sequential, branches: tuple[str, ...], width: int) -> None:
@@ -72,9 +72,9 @@ def find(module: Any, size: Any) -> Found | None:
     options: dict[str, Any] = {"grids": [[side // stride for side in size] for stride in strides], "strides": strides}
     if hasattr(head, "m"):
         anchors = [(stride * level.double()).tolist() for stride, level in zip(strides, head.anchors, strict=True)]
-        raw, options = RawHeads(network.model, ("m",), head.no), {"head": "anchored", **options, "anchors": anchors}
+        raw, options = YoloHeads(network.model, ("m",), head.no), {"head": "anchored", **options, "anchors": anchors}
     else:
         prefix = "" if getattr(head, "one2one_cv2", None) is None else "one2one_"  # the branches that need no NMS
-        raw = RawHeads(network.model, (f"{prefix}cv2", f"{prefix}cv3"), 4 * head.reg_max + head.nc)
+        raw = YoloHeads(network.model, (f"{prefix}cv2", f"{prefix}cv3"), 4 * head.reg_max + head.nc)
         options = {"head": "anchor-free", **options, "bins": head.reg_max, "nms": not prefix}
     return yolo.found(raw, size, channels, names, options)

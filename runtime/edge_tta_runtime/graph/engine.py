@@ -52,7 +52,8 @@ class GraphModel:
     def layouts(self, plan: Plan) -> dict[str, Layout]:
         kinds = {"frozen": [], "statistics": ["measure"], "gradients": ["measure", "record"]}[plan.level]
         found = {
-            kind: self.schedule(plan, kind).layout(plan.replay or plan.batch, plan.half, plan.storage) for kind in kinds
+            kind: self.schedule(plan, kind).layout(plan.recompute or plan.batch, plan.bf16, plan.storage)
+            for kind in kinds
         }
         # Beside 8-bit products, 16-bit buffers lose nothing, and they halve the traffic.
         return {"serve": self.schedule(plan, "serve").layout(1, self.info.precision == "int8", Storage()), **found}
@@ -93,7 +94,7 @@ class GraphModel:
         scratch = {kind: self._scratch_bytes(self.schedule(plan, kind), layout) for kind, layout in layouts.items()}
         pools = scratch.pop("serve") + max(scratch.values(), default=0)
         working = arenas - saved + sum(outputs) + threads * pools
-        working += plan.recordings * plan.batch * self.info.frame_bytes if plan.replay else 0
+        working += plan.recordings * plan.batch * self.info.frame_bytes if plan.recompute else 0
         return {"libraries": libraries, "weights": weights, "working": working, "saved": saved}
 
     def open(self, plan: Plan, threads: int) -> GraphEngine:
@@ -167,11 +168,11 @@ class GraphEngine:
         """The layout with the largest common factor on `keep` that the arena has room for."""
 
         def layout(ratios: Mapping[str, float] | None) -> Layout:
-            return schedule.layout(frames, self.plan.half, self.plan.storage, ratios)
+            return schedule.layout(frames, self.plan.bf16, self.plan.storage, ratios)
 
         best = layout(keep and fit_keep(keep, lambda ratios: layout(ratios).peak_bytes <= room))
         if best.peak_bytes > room:  # fewer frames can, rarely, pack worse; the planned places always fit
-            planned = schedule.layout(self.plan.replay or self.plan.batch, self.plan.half, self.plan.storage)
+            planned = schedule.layout(self.plan.recompute or self.plan.batch, self.plan.bf16, self.plan.storage)
             return schedule.resized(planned, frames)
         return best
 
@@ -206,7 +207,7 @@ class GraphEngine:
         space.load(values, statistics)
         space.share[:] = share
         space.clear_moments()
-        step = min(frames, self.plan.replay or frames)
+        step = min(frames, self.plan.recompute or frames)
         kind = "record" if record and step == frames else "measure"
         for first in range(0, frames, step):
             program = self._program(kind, slot, min(step, frames - first), keep if kind == "record" else None)
@@ -235,7 +236,7 @@ class GraphEngine:
         del self._latest[slot]
         space = self._spaces[str(slot)]
         space.gradient.fill(0)
-        step = frames if again is None else self.plan.replay
+        step = frames if again is None else self.plan.recompute
         for first in range(0, frames, step):
             part = slice(first, first + step)
             program = self._program("record", slot, min(step, frames - first), keep)
@@ -252,7 +253,7 @@ class GraphEngine:
         found = {"serve": self._serve}
         if self.plan.level != "frozen":
             kind = "record" if self.plan.level == "gradients" else "measure"
-            found["learn"] = self._program(kind, 0, self.plan.replay or self.plan.batch, None)
+            found["learn"] = self._program(kind, 0, self.plan.recompute or self.plan.batch, None)
         return found
 
     def commit(self) -> None:

@@ -17,13 +17,13 @@ from ..packing import fit_keep, saved_bits
 from . import heap
 from .footprint import Footprint
 from .network import Network
-from .tape import Tape
+from .tape import TorchTape
 
 _SERVING_FRAMES = 4  # predicted at once: more is no faster on a CPU, and needs more memory
 
 
 def serving_frames(plan: Plan) -> int:
-    return min(plan.replay or plan.batch, _SERVING_FRAMES)
+    return min(plan.recompute or plan.batch, _SERVING_FRAMES)
 
 
 @contextlib.contextmanager
@@ -131,7 +131,7 @@ class TorchEngine:
 
     def _allow(self, saving: bool) -> None:
         if self._device.type == "cpu":
-            frames = self.plan.replay or self.plan.batch
+            frames = self.plan.recompute or self.plan.batch
             self._allowance.grant(frames * self._footprint.live + saving * self._footprint.saved_bytes(frames))
 
     def _between_operators(self) -> None:
@@ -139,10 +139,10 @@ class TorchEngine:
             raise RuntimeError("the engine was closed during a pass")
         self._allowance.check()
 
-    def _run(self, inputs: Batch, values: Array, prior: Mapping, keep: Mapping[str, float]) -> tuple[_Graph, Tape]:
+    def _run(self, inputs: Batch, values: Array, prior: Mapping, keep: Mapping[str, float]) -> tuple[_Graph, TorchTape]:
         network, flat = self._networks["learning"], self._tensor(values).requires_grad_(torch.is_grad_enabled())
         network.bind(self._named_values(flat))
-        tape = Tape(network, prior, self.plan.storage, keep, self._between_operators)
+        tape = TorchTape(network, prior, self.plan.storage, keep, self._between_operators)
         outputs = tape.run(network.arguments(inputs), "features" in self.plan.outputs)
         return _Graph(flat, {name: outputs[name] for name in self.plan.outputs}), tape
 
@@ -164,19 +164,19 @@ class TorchEngine:
             self._slots.pop(slot).handle = None
         record = record and plan.level == "gradients" and bool(plan.trainable)
         self._allow(saving=record)
-        recomputes = plan.replay > 0 and (frames > plan.replay or plan.recordings > 1)
+        recomputes = plan.recompute > 0 and (frames > plan.recompute or plan.recordings > 1)
         with settings(self._threads, gradients=record and not recomputes):
             if recomputes:
                 network = self._networks["learning"]
                 network.bind(self._named_values(self._tensor(values)))
-                recording = Recording(self._infer(network, inputs, plan.replay), statistics, statistics)
+                recording = Recording(self._infer(network, inputs, plan.recompute), statistics, statistics)
                 handle: _Recompute | _Graph = _Recompute(inputs, values, self._fitted(keep or {}, 1, 1))
             else:
                 shares = np.broadcast_to(share, len(self._statistic_names)).tolist()
                 layers = zip(self._statistic_names, self._by_layer(statistics), shares, strict=True)
                 prior = {layer: (*pair, layer_share) for layer, pair, layer_share in layers}
                 handle, tape = self._run(
-                    inputs, values, prior, self._fitted(keep or {}, frames, plan.replay or plan.batch)
+                    inputs, values, prior, self._fitted(keep or {}, frames, plan.recompute or plan.batch)
                 )
                 measured, used = (_joined([found[layer] for layer in prior]) for found in (tape.measured, tape.used))
                 recording = Recording(self._arrays([handle.outputs]), measured, used, dict(tape.saved_bytes))
@@ -202,7 +202,7 @@ class TorchEngine:
                 total = self._gradient(handle, gradients)
             else:
                 total = torch.zeros(len(handle.values), dtype=torch.float32, device=self._device)
-                parts = zip(*(_parts(whole, self.plan.replay) for whole in (handle.inputs, gradients)), strict=True)
+                parts = zip(*(_parts(whole, self.plan.recompute) for whole in (handle.inputs, gradients)), strict=True)
                 for inputs, given in parts:
                     total += self._gradient(self._run(inputs, handle.values, {}, handle.keep)[0], given)
         del handle

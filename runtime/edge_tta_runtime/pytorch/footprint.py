@@ -15,9 +15,9 @@ from ..sizes import MIB
 from .calls import tensors_in
 from .heap import Allowance
 from .network import Network
-from .saved import Saved
+from .saved import SavedTensor
 from .survey import noise
-from .tape import Tape
+from .tape import TorchTape
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Footprint:
         return frames * self.saved + self.saved_once
 
 
-class _Meter(Tape):
+class _Meter(TorchTape):
     live = peak = largest = 0
 
     def __init__(self, *arguments: Any) -> None:
@@ -58,9 +58,9 @@ class _Meter(Tape):
         self.live += nbytes
         self.peak, self.largest = max(self.peak, self.live), max(self.largest, nbytes)
 
-    def _held(self, tensor: Tensor, pack: Callable[[Tensor], Saved]) -> Saved:
+    def _held(self, tensor: Tensor, pack: Callable[[Tensor], SavedTensor]) -> SavedTensor:
         self._track(tensor)
-        return Saved(super()._held(tensor, pack).nbytes, Tensor)
+        return SavedTensor(super()._held(tensor, pack).nbytes, Tensor)
 
 
 def measure(network: Network, plan: Plan, statistics: Mapping[str, tuple[str, str]]) -> Footprint:

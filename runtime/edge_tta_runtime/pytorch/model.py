@@ -78,7 +78,7 @@ class TorchModel:
 
     def cost(self, plan: Plan, threads: int) -> dict[str, int]:
         """What the process will grow by, and on CUDA the device as well."""
-        footprint, frames = self._footprint(plan, threads), plan.replay or plan.batch
+        footprint, frames = self._footprint(plan, threads), plan.recompute or plan.batch
         working = max(2, serving_frames(plan)) * (footprint.live + 3 * footprint.largest)  # measuring runs two frames
         if plan.level != "frozen":
             working += frames * (footprint.live + (4 if plan.level == "gradients" else 3) * footprint.largest)
@@ -88,7 +88,7 @@ class TorchModel:
             # Convolutions lay their weights out afresh; trained values have a source copy and their gradient's parts.
             "weights": 3 * max(weights, default=0) + 16 * sum(parameter.size for parameter in plan.trainable),
             "working": int(1.1 * working),
-            "saved": int(1.1 * (1 if plan.replay else plan.recordings) * footprint.saved_bytes(frames)),
+            "saved": int(1.1 * (1 if plan.recompute else plan.recordings) * footprint.saved_bytes(frames)),
         }
         if self.device.type == "cuda":
             parts["libraries"] += _CUDA_LIBRARY_BYTES

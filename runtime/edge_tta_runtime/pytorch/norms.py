@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .saved import Saved
+from .saved import SavedTensor
 
-Save = Callable[[Tensor], Saved]
+Save = Callable[[Tensor], SavedTensor]
 
 
 class Blend(NamedTuple):

@@ -17,7 +17,7 @@ from . import compact
 _SATURATION = 8.0  # beyond this, the slope of every smooth activation is constant to within a part in 300
 
 
-class Saved(NamedTuple):
+class SavedTensor(NamedTuple):
     nbytes: int
     load: Callable[[], Tensor]
 
@@ -33,7 +33,7 @@ def _flattened(tensor: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
     return tensor.permute(order).contiguous().view(-1), lambda flat: flat.view(shape).permute(inverse)
 
 
-def exact(tensor: Tensor) -> Saved:
+def exact(tensor: Tensor) -> SavedTensor:
     version = tensor._version
 
     def load() -> Tensor:
@@ -41,30 +41,30 @@ def exact(tensor: Tensor) -> Saved:
             raise InputError("the module overwrites a tensor that its gradient needs. Make that step out of place")
         return tensor
 
-    return Saved(tensor.untyped_storage().nbytes(), load)
+    return SavedTensor(tensor.untyped_storage().nbytes(), load)
 
 
-def packed(tensor: Tensor, storage: Storage) -> Saved:
+def packed(tensor: Tensor, storage: Storage) -> SavedTensor:
     flat, restore = _flattened(tensor)
     held: Any = packing.pack(flat.numpy(), storage) if uses_kernels(flat) else compact.Compact(flat, storage)
-    return Saved(held.nbytes, lambda: restore(torch.as_tensor(held.unpack())))
+    return SavedTensor(held.nbytes, lambda: restore(torch.as_tensor(held.unpack())))
 
 
-def activation_input(tensor: Tensor) -> Saved:
+def activation_input(tensor: Tensor) -> SavedTensor:
     return packed(tensor.clamp(-_SATURATION, _SATURATION), Storage(8))
 
 
-def halved(tensor: Tensor) -> Saved:
+def halved(tensor: Tensor) -> SavedTensor:
     half = tensor.half()
-    return Saved(half.nbytes, half.float)
+    return SavedTensor(half.nbytes, half.float)
 
 
-def shape_only(tensor: Tensor) -> Saved:
+def shape_only(tensor: Tensor) -> SavedTensor:
     shape, strides, dtype, device = tensor.shape, tensor.stride(), tensor.dtype, tensor.device
-    return Saved(0, lambda: torch.empty_strided(shape, strides, dtype=dtype, device=device))
+    return SavedTensor(0, lambda: torch.empty_strided(shape, strides, dtype=dtype, device=device))
 
 
-def one_bit(tensor: Tensor, low: float, high: float | None) -> Saved:
+def one_bit(tensor: Tensor, low: float, high: float | None) -> SavedTensor:
     """For an activation that is linear between two bounds: loads as a value inside them, or as the lower one."""
     flat, restore = _flattened(tensor)
     inside = flat > low if high is None else (flat > low).logical_and_(flat < high)
@@ -76,13 +76,13 @@ def one_bit(tensor: Tensor, low: float, high: float | None) -> Saved:
         values = torch.as_tensor(codes).float()
         return restore(values if high is None else values.mul_((high - low) / 2).add_(low))
 
-    return Saved(bits.nbytes, load)
+    return SavedTensor(bits.nbytes, load)
 
 
-def pooling_indices(indices: Tensor) -> Saved:
+def pooling_indices(indices: Tensor) -> SavedTensor:
     """Each window's indices lie close together, so offsets from the least of them mostly fit in a byte."""
     least = indices.amin(dim=(0, 1), keepdim=True)
     offsets = indices - least
     largest = int(offsets.max())
     narrow = offsets.to(torch.uint8 if largest < 1 << 8 else torch.int16 if largest < 1 << 15 else torch.int64)
-    return Saved(narrow.nbytes + least.nbytes, lambda: narrow.long().add_(least))
+    return SavedTensor(narrow.nbytes + least.nbytes, lambda: narrow.long().add_(least))

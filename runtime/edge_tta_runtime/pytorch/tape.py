@@ -22,7 +22,7 @@ from . import saved
 from .calls import NORMS, WEIGHTED, Call, recognise
 from .network import Network
 from .norms import BatchNorm, Blend, RowNorm
-from .saved import Saved
+from .saved import SavedTensor
 
 _BOUNDS = {"relu": (0.0, None), "leaky_relu": (0.0, None), "relu6": (0.0, 6.0)}
 _SMOOTH = ("gelu", "silu", "mish", "hardswish")
@@ -30,7 +30,7 @@ _DIVIDING = ("log", "div", "truediv", "sqrt", "reciprocal")  # their gradients w
 _SMALL = 1024  # elements, under which packing is not worth its time
 
 
-class Tape(TorchFunctionMode):
+class TorchTape(TorchFunctionMode):
     """`prior` gives each batch-norm layer its mean, its variance and the batch's share.
 
     `between` is called between the operators of both passes.
@@ -58,7 +58,7 @@ class Tape(TorchFunctionMode):
         with torch.autograd.graph.saved_tensors_hooks(self._save, self._load), self:
             return self._network(arguments, features)
 
-    def _load(self, held: Saved) -> Tensor:
+    def _load(self, held: SavedTensor) -> Tensor:
         self._between()
         return held.load()
 
@@ -108,7 +108,7 @@ class Tape(TorchFunctionMode):
             scale, shift = (part.view(-1, *[1] * (x.ndim - 2)) for part in (scale, shift))
         return RowNorm.apply(x, scale, shift, width, given.get("eps", 1e-5), self._save_input)
 
-    def _save_input(self, tensor: Tensor) -> Saved:
+    def _save_input(self, tensor: Tensor) -> SavedTensor:
         """For a layer's input, which its keep ratio applies to."""
         self.prunable[self._layer] += tensor.numel()
         storage = self._storage._replace(keep=self._keep.get(self._layer, self._storage.keep))
@@ -116,9 +116,9 @@ class Tape(TorchFunctionMode):
             storage = storage._replace(keep=1.0)
         pack = saved.exact if storage == Storage() else functools.partial(saved.packed, storage=storage)
         held = self._held(tensor, pack)
-        return Saved(held.nbytes, functools.partial(self._load, held))
+        return SavedTensor(held.nbytes, functools.partial(self._load, held))
 
-    def _save(self, tensor: Tensor) -> Saved:
+    def _save(self, tensor: Tensor) -> SavedTensor:
         name, given = self._call
         varies, tensor = tensor.requires_grad, tensor.detach()
         if id(tensor.untyped_storage()) in self._weights or not tensor.numel():
@@ -145,7 +145,7 @@ class Tape(TorchFunctionMode):
         x, weight = self._call.arguments["input"], self._call.arguments["weight"]
         return tensor.numel() == x.numel() and tensor.untyped_storage() is not weight.untyped_storage()
 
-    def _held(self, tensor: Tensor, pack: Callable[[Tensor], Saved]) -> Saved:
+    def _held(self, tensor: Tensor, pack: Callable[[Tensor], SavedTensor]) -> SavedTensor:
         held = pack(tensor)
         if pack is saved.exact:  # several operators may save views of one buffer
             if tensor.untyped_storage() in self._counted:

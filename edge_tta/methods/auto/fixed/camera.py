@@ -19,7 +19,7 @@ from ..config import Config
 from ..glance import SPREAD, Glance
 from ..news import News
 from ..statistics import Weights
-from .conditions import Condition, Descriptor, distance
+from .conditions import Descriptor, FixedCondition, distance
 from .course import FEWEST_KEYFRAMES, Course, Finding
 from .view import ClearView, Window
 
@@ -41,12 +41,12 @@ class FixedCamera:
     def __init__(self, method: Method, config: Config, news: News) -> None:
         self._method, self._config, self._news = method, config, news
         self._view: ClearView | None = None
-        self._conditions: list[Condition] = []  # the first is the one in which the clear view was taken
+        self._conditions: list[FixedCondition] = []  # the first is the one in which the clear view was taken
         self._recent: deque[Descriptor] = deque(maxlen=_WINDOW)
         self._signature: Array = np.zeros(len(SPREAD))  # a moving average
-        self._nearest: Condition | None = None  # of those that show the frame's view
+        self._nearest: FixedCondition | None = None  # of those that show the frame's view
         self._served: Weights | None = None
-        self._announced: Condition | None = None
+        self._announced: FixedCondition | None = None
         self._frames = self._run = self._elsewhere = 0
 
     @property
@@ -75,7 +75,7 @@ class FixedCamera:
         self._served = nearest.weights if nearest is not None and is_near else None
         return self._served
 
-    def _covers(self, condition: Condition, signature: Array) -> bool:
+    def _covers(self, condition: FixedCondition, signature: Array) -> bool:
         """Far from the clear view, a step of one size matters less."""
         radius = max(self._config.radius, distance(condition.signature, condition.clear) / 3)
         return distance(signature, condition.signature) < radius
@@ -95,9 +95,9 @@ class FixedCamera:
                 self._keep(present, image, logits)
         self._attend(image)
 
-    def _newcomer(self) -> Condition | None:
+    def _newcomer(self) -> FixedCondition | None:
         is_due = len(self._recent) == _WINDOW and not self._frames % 3
-        new, nearest = Condition.of(self._recent) if is_due else None, self._nearest
+        new, nearest = FixedCondition.of(self._recent) if is_due else None, self._nearest
         if new is None or (nearest is not None and self._covers(nearest, new.signature)):
             return None
         if self._conditions:
@@ -110,7 +110,7 @@ class FixedCamera:
         self._run, self._nearest = _WINDOW, new
         return new
 
-    def _announce(self, present: Condition) -> None:
+    def _announce(self, present: FixedCondition) -> None:
         earlier = self._announced
         if self._run < _WINDOW // 2 or (earlier and distance(earlier.signature, present.signature) < _PLAIN):
             return
@@ -118,7 +118,7 @@ class FixedCamera:
         if earlier and self._conditions[0].frames >= _ESTABLISHED and not earlier.is_elsewhere:
             self._news.change(present.frames > 2 * _WINDOW)
 
-    def _follow(self, present: Condition, image: Array) -> None:
+    def _follow(self, present: FixedCondition, image: Array) -> None:
         """Take the present condition for the clear view, or begin its course, if either is due."""
         view, context = self._view, self._method.context
         self._elsewhere = self._elsewhere + 1 if present.is_elsewhere else 0
@@ -139,11 +139,11 @@ class FixedCamera:
             elif course.take_up and course.method.context is not context:  # a camera that waits lends its turns
                 self._news.learn(course.job, partial(course.take_up, course), 2.0)
 
-    def _supersedes(self, present: Condition, course: Course) -> bool:
+    def _supersedes(self, present: FixedCondition, course: Course) -> bool:
         is_ours = course.method.context is self._method.context
         return is_ours and course.condition is not present and self._run >= _WINDOW
 
-    def _adopt(self, condition: Condition, window: Window) -> None:
+    def _adopt(self, condition: FixedCondition, window: Window) -> None:
         """Take `condition` for the clear view. What has been rehearsed stays."""
         rehearsed = [each for each in self._conditions if each.weights and each is not condition]
         self._view, self._conditions, self._elsewhere = ClearView(window), [condition, *rehearsed], 0
@@ -151,7 +151,7 @@ class FixedCamera:
         condition.clear = condition.signature
         del self._conditions[1 + self._config.remembered :]
 
-    def _keep(self, present: Condition, image: Array, logits: Array) -> None:
+    def _keep(self, present: FixedCondition, image: Array, logits: Array) -> None:
         view, task = self._view, self._method.task
         if view is None:
             return
@@ -199,7 +199,7 @@ class FixedCamera:
                 self._news.scores(*condition.scores)
 
     def conditions(self) -> list[tuple[str, Array, Statistics]]:
-        def words(condition: Condition) -> str:
+        def words(condition: FixedCondition) -> str:
             shift = np.exp((condition.signature - condition.clear) * SPREAD)
             return "{:.0%} of the clear view's brightness and {:.0%} of its detail; rehearsal {:.0%} to {:.0%}".format(
                 shift[_BRIGHTNESS], shift[_DETAIL], *condition.scores
@@ -221,7 +221,7 @@ class FixedCamera:
     def restore(self, state: Mapping[str, Array]) -> None:
         frozen = Weights.frozen(self._method.engine)
         for index, row in enumerate(state.get("fixed", np.zeros(0))[: 1 + self._config.remembered]):
-            condition = Condition.from_row(row)
+            condition = FixedCondition.from_row(row)
             condition.is_clear = not index
             if index:
                 statistics = Statistics(*np.float32(state[f"fixed{index}"]).reshape(2, len(frozen.statistics.mean)))

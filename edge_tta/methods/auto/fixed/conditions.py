@@ -41,7 +41,7 @@ def distance(first: Array, second: Array) -> float:
 
 
 @dataclass(eq=False)
-class Condition:
+class FixedCondition:
     """One view under one light or weather, and what has been learnt for it."""
 
     signature: Array
@@ -55,7 +55,7 @@ class Condition:
     is_elsewhere: bool = False  # the clear view could not be found in it
 
     @classmethod
-    def of(cls, recent: Sequence[Descriptor]) -> Condition | None:
+    def of(cls, recent: Sequence[Descriptor]) -> FixedCondition | None:
         """None unless the frames show one fixed view, in a condition that has settled."""
         signatures, signs = (np.array(part) for part in zip(*recent, strict=True))
         signature, half = signatures.mean(axis=0), len(recent) // 2
@@ -80,7 +80,7 @@ class Condition:
         return np.concatenate([self.signature, self.clear, figures, self.pattern])
 
     @classmethod
-    def from_row(cls, row: Array) -> Condition:
+    def from_row(cls, row: Array) -> FixedCondition:
         if row.shape != (2 * len(SPREAD) + 4 + _SIGNS,):
             raise ValueError("a condition of its fixed view has the wrong shape")
         signature, clear, figures, pattern = np.split(row.astype(float), np.cumsum([len(SPREAD), len(SPREAD), 4]))

@@ -15,7 +15,7 @@ from ....tasks import Task
 from ...base import Method
 from ..config import Config
 from ..statistics import Weights
-from .conditions import Condition
+from .conditions import FixedCondition
 from .imitation import Imitation
 from .lessons import Lessons
 from .pictures import decoded, encoded
@@ -46,7 +46,9 @@ class Course:
         pictures = max(_FITTING * spec.frame_bytes - 4 * math.prod(task.shape), _STEPPING * spec.frame_bytes)
         return _LIBRARY_BYTES + pictures + MOST_KEPT // 4 * task.target_bytes
 
-    def __init__(self, method: Method, config: Config, view: ClearView, condition: Condition, known: Weights | None):
+    def __init__(
+        self, method: Method, config: Config, view: ClearView, condition: FixedCondition, known: Weights | None
+    ):
         """`known` weights may be a better start than the frozen ones."""
         self.method, self.condition, self._config, self._view, self._known = method, condition, config, view, known
         self._recent: list[Array] = []

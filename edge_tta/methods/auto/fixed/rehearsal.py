@@ -98,12 +98,12 @@ class Rehearsal:
         """In proportion to each layer's mean scale, which differs tenfold between training recipes."""
         trainable, values = self._engine.plan.trainable, basis.frozen.values
         layers = list(dict.fromkeys(parameter.layer for parameter in self._engine.info.affine))
-        earliness, places = (
+        layer_rate, places = (
             dict(zip(layers, _falling(len(layers), self._config.depth * need), strict=True)),
             spans(trainable),
         )
         scales = {p.layer: np.abs(values[places[p.name]]).mean() for p in trainable if p.kind == "scale"}
-        rates = np.array([earliness[p.layer] * scales.get(p.layer, 1.0) for p in trainable], np.float32)
+        rates = np.array([layer_rate[p.layer] * scales.get(p.layer, 1.0) for p in trainable], np.float32)
         return np.repeat(
             rates * (need * self._config.rehearsal_lr * self._method.options.lr), [p.size for p in trainable]
         )

@@ -10,7 +10,7 @@ import numpy as np
 
 from edge_tta_runtime.info import Array
 
-from .evidence import Answer, effective_classes, even_classes
+from .evidence import Verdict, effective_classes, even_classes
 
 _MEMORY = 128  # comparisons
 _ANSWERS, _CHECKS = 32, 8
@@ -32,7 +32,7 @@ class Comparisons:
         self._checks: deque[bool] = deque(maxlen=_CHECKS)
         self._checked_at, self.has_collapsed = 0.0, False
 
-    def add(self, frozen: Answer, adapted: Answer) -> None:
+    def add(self, frozen: Verdict, adapted: Verdict) -> None:
         if math.isnan(adapted.uncertainty):
             self.has_collapsed = True
             return
@@ -49,11 +49,11 @@ class Comparisons:
         self._adapted.append(adapted.found)
         self.frozen_classes, self.adapted_classes = map(effective_classes, (self._frozen, self._adapted))
 
-    def suspects(self, adapted: Answer, scenes: float) -> bool:
+    def suspects(self, adapted: Verdict, scenes: float) -> bool:
         """Whether this is the answer that the adapted model gives to most frames, in a scene not yet checked."""
         return scenes >= self._checked_at + 1 and self._adapted.count(adapted.found) >= _ANSWERS / 2
 
-    def check(self, adapted: Answer, unstepped: Answer, scenes: float) -> None:
+    def check(self, adapted: Verdict, unstepped: Verdict, scenes: float) -> None:
         """In a true run of one class, the model gives that class without its steps too. The frozen one may not."""
         self._checks.append(adapted.difference(unstepped) < 0.5)
         self._checked_at = scenes

@@ -8,15 +8,15 @@ from dataclasses import replace
 from ..statistics import Weights
 from .changes import Profile
 from .comparisons import Comparisons
-from .learning import Learnt
+from .learning import AdaptedModel
 from .reservoir import Reservoir
 from .scenes import Scenes
 
 _RECENT = 64  # answers
 
 
-class Condition:
-    def __init__(self, profile: Profile, learnt: Learnt) -> None:
+class VariedCondition:
+    def __init__(self, profile: Profile, learnt: AdaptedModel) -> None:
         self.profile, self.learnt = profile, learnt
         self.known, self.reservoir, self.comparisons = Scenes(), Reservoir(), Comparisons()
         self.frames = 0

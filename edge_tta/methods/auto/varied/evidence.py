@@ -25,13 +25,13 @@ _CALIBRATION_FRAMES = 256
 _PIXELS = 32  # along each side, when a mask is judged
 
 
-class Answer(NamedTuple):
+class Verdict(NamedTuple):
     found: Hashable
     uncertainty: float  # minus the logarithm of its confidence; not a number if the logits were not finite
     mask: Array | None = None  # the classes of some of its pixels
 
     @classmethod
-    def of(cls, task: tasks.Task, logits: Array) -> Answer:
+    def of(cls, task: tasks.Task, logits: Array) -> Verdict:
         if not np.isfinite(logits).all():
             return cls(None, math.nan)
         if task.dense:
@@ -39,7 +39,7 @@ class Answer(NamedTuple):
         result = task.result(logits, Geometry.whole(1, 1))
         return cls(frozenset(task.found(result)), -math.log(result.confidence), result.mask)
 
-    def difference(self, other: Answer) -> float:
+    def difference(self, other: Verdict) -> float:
         """1 for another answer and 0 for the same; for masks, the share of pixels that differ."""
         if self.mask is None or other.mask is None:
             return float(self.found != other.found)

@@ -6,7 +6,7 @@ import math
 
 from ....tasks import Task
 from ..config import Config
-from .condition import Condition
+from .condition import VariedCondition
 from .evidence import Reference
 
 _ENOUGH_ANSWERS = 4  # to tell a run of one class by
@@ -31,7 +31,7 @@ class Gate:
     def _is_experienced(self) -> bool:
         return self.experience >= self._config.opening_scenes
 
-    def clean_divergence(self, condition: Condition) -> float:
+    def clean_divergence(self, condition: VariedCondition) -> float:
         """The most that clean frames would show, given how many different things they have been of."""
         config, reference, comparisons = self._config, self._reference, condition.comparisons
         moved = condition.scenes - condition.cuts
@@ -43,7 +43,7 @@ class Gate:
         many = config.clean_divergence / (2 if reference.is_calibrated or reference.is_borrowed else 1)
         return many + config.scene_divergence / scenes
 
-    def sign(self, condition: Condition) -> float:
+    def sign(self, condition: VariedCondition) -> float:
         """From 0, where there is no sign of a shift, to 1."""
         reference = self._reference
         excess = condition.uncertainty - reference.uncertainty
@@ -55,7 +55,7 @@ class Gate:
         divergence = condition.learnt.divergence - self.clean_divergence(condition)
         return max(_clipped(divergence / self._config.plain_divergence), self._overturning(condition))
 
-    def _overturning(self, condition: Condition) -> float:
+    def _overturning(self, condition: VariedCondition) -> float:
         """From 0 to 1: how plainly the frozen model is sure of a few classes that do not survive new statistics."""
         comparisons = condition.comparisons
         if self._task.dense:  # a frame holds many classes, so its content overturns less, and a few frames show it
@@ -69,7 +69,7 @@ class Gate:
         excess = comparisons.overturned - self._config.overturned - 0.5 / math.sqrt(comparisons.count)
         return _clipped(excess / _OVERTURNING_RANGE)
 
-    def _allowance(self, condition: Condition, least: float) -> float:
+    def _allowance(self, condition: VariedCondition, least: float) -> float:
         """New statistics take away false confidence, so under a shift they are excused some loss of it.
 
         That needs a sign that the frozen model is failing. While the two mostly agree, it is not.
@@ -85,7 +85,7 @@ class Gate:
         distrust = config.trusted_allowance * self._overturning(condition)
         return least * reference.is_calibrated + doubt + config.regained_classes * regained + distrust
 
-    def review(self, condition: Condition) -> None:
+    def review(self, condition: VariedCondition) -> None:
         config, comparisons = self._config, condition.comparisons
         condition.sign = self.sign(condition)
         least = config.least_margin * (1 + condition.uncertainty / 2)

@@ -39,7 +39,7 @@ class Contrast(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Learnt:
+class AdaptedModel:
     """Replaced whole, so that serving never sees half of an update."""
 
     weights: Weights
@@ -53,7 +53,7 @@ class Learnt:
     optimiser: Mapping[str, Array] = field(default_factory=dict)
     rate: float = 1.0  # a share of the learning rate, halved by each collapse
 
-    def settle(self) -> Learnt:
+    def settle(self) -> AdaptedModel:
         frames, statistics = min(self.frames, _MEMORY), self.weights.statistics
         return replace(self, settled=statistics, settled_frames=frames, settled_divergence=self.divergence)
 
@@ -101,18 +101,18 @@ class Updater:
         self._depth, self._first = np.linspace(0, 1, len(norms)), slice(norms[0].channels if norms else 0)
         self._frozen = Weights.frozen(method.engine)
 
-    def untaught(self) -> Learnt:
+    def untaught(self) -> AdaptedModel:
         statistics = self._frozen.statistics
-        return Learnt(self._frozen, Contrast(0.0, statistics.mean[self._first]), statistics)
+        return AdaptedModel(self._frozen, Contrast(0.0, statistics.mean[self._first]), statistics)
 
-    def inheriting(self, earlier: Learnt, share: float) -> Learnt:
+    def inheriting(self, earlier: AdaptedModel, share: float) -> AdaptedModel:
         """A start for a new condition. Statistics belong to one shift, but much of what steps learn serves for all."""
         values, statistics = self._frozen
         if self._reference.moments is None or earlier.weights.values is values or not share:
             return self.untaught()
         return replace(self.untaught(), weights=Weights(values + share * (earlier.weights.values - values), statistics))
 
-    def unstepped(self, learnt: Learnt) -> Learnt:
+    def unstepped(self, learnt: AdaptedModel) -> AdaptedModel:
         """Back to the frozen values, to try again with more care. The next batch replaces the statistics."""
         return replace(learnt, weights=self._frozen, optimiser={}, rate=learnt.rate / 2, frames=0, settled_frames=0)
 
@@ -144,14 +144,16 @@ class Updater:
         var[first] *= gain
         return Statistics(mean, var)
 
-    def measure(self, learnt: Learnt, frames: Batch) -> Learnt | None:
+    def measure(self, learnt: AdaptedModel, frames: Batch) -> AdaptedModel | None:
         """Only note the moments of the frozen model, for a reference that has none of its own."""
         measured = self._engine.forward(frames, *self._frozen, 0.0, record=False).measured
         if not all(np.isfinite(part).all() for part in measured):
             return None
         return replace(learnt, moments=_mixed(learnt.moments, measured, 0.3) if learnt.moments else measured)
 
-    def learn(self, learnt: Learnt, frames: Batch, scenes: float, diversity: float, step: bool) -> Learnt | None:
+    def learn(
+        self, learnt: AdaptedModel, frames: Batch, scenes: float, diversity: float, step: bool
+    ) -> AdaptedModel | None:
         """None if the pass was not finite."""
         basis, size, has_moments = self._reference.basis, count(frames), self._reference.moments is not None
         values, shares = basis.inward(learnt.weights).values, self._shares(scenes, diversity) * has_moments
@@ -184,7 +186,7 @@ class Updater:
         )
 
     def _stepped(
-        self, learnt: Learnt, values: Array, recording: Recording, diversity: float
+        self, learnt: AdaptedModel, values: Array, recording: Recording, diversity: float
     ) -> tuple[Array, dict[str, Array]] | None:
         config, basis, state = self._config, self._reference.basis, dict(learnt.optimiser)
         task, logits = self._method.task, recording.outputs["logits"] / config.temperature

@@ -13,14 +13,14 @@ from edge_tta_runtime.info import Array, ModelInfo
 
 from ...batches import count, take
 from ..statistics import Weights
-from .condition import Condition
+from .condition import VariedCondition
 from .learning import Contrast
 from .reservoir import Waiting
 
 OUT_OF_RANGE = "it holds numbers that are out of range"
 
 
-def arrays_of(condition: Condition, name: str, frozen: Weights) -> dict[str, Array]:
+def arrays_of(condition: VariedCondition, name: str, frozen: Weights) -> dict[str, Array]:
     learnt, profile = condition.learnt, condition.profile
     counts = [learnt.frames, condition.scenes, condition.cuts, condition.answers, condition.frames]
     return {
@@ -33,7 +33,7 @@ def arrays_of(condition: Condition, name: str, frozen: Weights) -> dict[str, Arr
     }
 
 
-def resume(condition: Condition, name: str, state: Mapping[str, Array]) -> None:
+def resume(condition: VariedCondition, name: str, state: Mapping[str, Array]) -> None:
     """On a condition that has learnt nothing yet."""
     learnt, profile, figures = condition.learnt, condition.profile, state[f"{name}.figures"]
     frames, condition.scenes, condition.cuts, answers, age, divergence, condition.uncertainty, is_open = (

@@ -19,7 +19,7 @@ _AVERAGED = 16  # frames or keyframes
 _PAUSE = 48  # frames between keyframes of a scene that holds still
 
 
-class Keyframe(NamedTuple):
+class Novelty(NamedTuple):
     is_cut: bool
     is_new: bool  # false if it was taken for the sake of time alone
     has_jumped: bool  # the scene is the same as a frame ago, and yet it looks quite different
@@ -45,11 +45,11 @@ class Watcher:
         self._motion = 0.35  # the share of recent frames that were partly like the one before
         self._still = 0
 
-    def __call__(self, seen: Glance) -> Keyframe | None:
+    def __call__(self, seen: Glance) -> Novelty | None:
         previous, last, self._previous = self._previous, self._keyframe, seen
         if previous is None or last is None:
             self._keyframe = seen
-            return Keyframe(True, True, False, 0, 1.0)
+            return Novelty(True, True, False, 0, 1.0)
         likeness = _likeness(seen.layout @ previous.layout, self._variation)
         step = float(np.square((seen.signature - previous.signature) / self._spread).mean())
         # In steady movement, fine texture makes some frames look unrelated to their neighbours. Those are no cuts.
@@ -65,7 +65,7 @@ class Watcher:
         if is_new:
             self._shared = self._shared + (seen.layout - self._shared) / _AVERAGED
             self._variation = max(1 - float(np.square(self._shared).sum()), self._config.least_variation)
-        return Keyframe(is_cut, is_new, is_calm and likeness >= _SAME and step > 1, self._still, self._variation)
+        return Novelty(is_cut, is_new, is_calm and likeness >= _SAME and step > 1, self._still, self._variation)
 
 
 class Scenes:

@@ -18,12 +18,12 @@ from ..statistics import Weights
 from . import saving
 from .changes import Profile
 from .comparisons import Comparisons
-from .condition import Condition
-from .evidence import Answer, Reference, effective_classes, even_classes
+from .condition import VariedCondition
+from .evidence import Reference, Verdict, effective_classes, even_classes
 from .gate import Gate
-from .learning import Learnt, Updater
+from .learning import AdaptedModel, Updater
 from .reservoir import BATCHES, Waiting, joined
-from .scenes import KNOWN, Keyframe, Watcher
+from .scenes import KNOWN, Novelty, Watcher
 from .tracker import Tracker
 
 _ENOUGH_SCENES = 16  # for a condition to show what is usual
@@ -47,21 +47,21 @@ class VariedStream:
         self._reference = Reference(method.engine, config)
         self._updater, self._gate = Updater(method, self._reference, config), Gate(method.task, self._reference, config)
         self._watcher = Watcher(self._spread, config, method.task.dense)
-        self._track([Condition(Profile(self._spread), self._updater.untaught())])
-        self._keyframe: Keyframe | None = None  # if the present frame is one that is to be learnt from
+        self._track([VariedCondition(Profile(self._spread), self._updater.untaught())])
+        self._keyframe: Novelty | None = None  # if the present frame is one that is to be learnt from
         self._is_fixed = False
         self._credit = float(_RESERVE * self._plan.batch)  # frames that may be learnt from
         self._since_comparison = 0
 
-    def _track(self, conditions: Sequence[Condition]) -> None:
+    def _track(self, conditions: Sequence[VariedCondition]) -> None:
         self._tracker = Tracker(conditions, self._config, self._successor, self._report)
 
     @property
-    def condition(self) -> Condition:
+    def condition(self) -> VariedCondition:
         return self._tracker.current
 
     @property
-    def _conditions(self) -> list[Condition]:
+    def _conditions(self) -> list[VariedCondition]:
         """The present one, and then those that are remembered."""
         return [self.condition, *self._tracker.earlier]
 
@@ -83,7 +83,7 @@ class VariedStream:
         if not self._is_fixed:  # else the fixed camera knows better what has changed
             self._news.change(is_known)
 
-    def _successor(self, old: Condition) -> Condition:
+    def _successor(self, old: VariedCondition) -> VariedCondition:
         """A new condition, after taking from the one that has ended what it showed of clean input."""
         reference, moments, usual = self._reference, old.learnt.moments, Reference.usual(old.uncertainty)
         if old.scenes >= _ENOUGH_SCENES:
@@ -93,7 +93,9 @@ class VariedStream:
             elif reference.moments is None:
                 reference.uncertainty = min(reference.uncertainty, usual)
         worth = min(max((old.adapted_confidence - _GUESSING) / (_KNOWING - _GUESSING), 0), 1)
-        return Condition(Profile(self._spread), self._updater.inheriting(old.learnt, worth * self._config.inherited))
+        return VariedCondition(
+            Profile(self._spread), self._updater.inheriting(old.learnt, worth * self._config.inherited)
+        )
 
     def learn(self, frame: Batch, seen: Glance, logits: Array, is_adapted: bool) -> None:
         """From the frame that `weights` was last asked about, and the answer that it got."""
@@ -106,7 +108,7 @@ class VariedStream:
         # A condition's first statistics are compared at once: the next keyframe may be seconds away.
         is_untried = condition.learnt.frames and not condition.comparisons.count
         if keyframe is not None or (is_untried and self._tracker.likeliest is condition):
-            given = Answer.of(self._method.task, logits)
+            given = Verdict.of(self._method.task, logits)
             if math.isfinite(given.uncertainty):
                 self._compare(frame, given, is_adapted)
                 if keyframe is not None and self._plan.level != "frozen":
@@ -114,10 +116,10 @@ class VariedStream:
         if len(condition.reservoir.waiting) > condition.reservoir.measured:
             self._pass(condition)
 
-    def _answer(self, frame: Batch, weights: Weights) -> Answer:
-        return Answer.of(self._method.task, self._method.engine.predict(frame, *weights)["logits"][0])
+    def _answer(self, frame: Batch, weights: Weights) -> Verdict:
+        return Verdict.of(self._method.task, self._method.engine.predict(frame, *weights)["logits"][0])
 
-    def _compare(self, frame: Batch, given: Answer, is_adapted: bool) -> None:
+    def _compare(self, frame: Batch, given: Verdict, is_adapted: bool) -> None:
         """Have the other model answer too: at every keyframe at first, and less often as the verdict firms."""
         condition, comparisons = self.condition, self.condition.comparisons
         weights, has_failed = condition.learnt.weights, condition.is_open and not is_adapted
@@ -138,7 +140,7 @@ class VariedStream:
             condition.learnt, condition.comparisons = self._updater.unstepped(condition.learnt), Comparisons()
         self._gate.review(condition)
 
-    def _admit(self, frame: Batch, seen: Glance, keyframe: Keyframe, given: Answer) -> None:
+    def _admit(self, frame: Batch, seen: Glance, keyframe: Novelty, given: Verdict) -> None:
         condition, config = self.condition, self._config
         is_whole, is_dense = keyframe.is_cut or not condition.scenes, self._method.task.dense
         # What moves through a fixed view leaves most of it as it was, unless it fills the view as on a belt.
@@ -162,7 +164,7 @@ class VariedStream:
         classes = effective_classes([each.found for each in chosen])
         return (classes - 1) / (even_classes(len(chosen), task.info.classes) - 1)
 
-    def _pass(self, condition: Condition) -> None:
+    def _pass(self, condition: VariedCondition) -> None:
         """On a full batch; and before the first is full, whenever the frames that wait have doubled."""
         config, reference, reservoir, base = self._config, self._reference, condition.reservoir, condition.learnt
         has_moments, is_full = reference.moments is not None, reservoir.is_full(self._plan.batch)
@@ -183,14 +185,14 @@ class VariedStream:
         # A part of a batch stands for no more scenes than it holds, however many came before it.
         scenes = condition.scenes if is_full else min(condition.scenes, size)
 
-        def job() -> Learnt | None:
+        def job() -> AdaptedModel | None:
             frames = joined(chosen)
             learnt = self._updater.measure(base, frames) if measures else base
             if learnt is None or not (step or has_moments):
                 return learnt
             return self._updater.learn(learnt, frames, scenes, diversity, step)
 
-        def commit(learnt: Learnt | None) -> None:
+        def commit(learnt: AdaptedModel | None) -> None:
             if learnt is not None and condition.learnt is base:
                 condition.learnt = learnt.settle() if is_full else learnt
                 self._method.context.updates += step
@@ -227,7 +229,7 @@ class VariedStream:
             reference.borrow(moments, reference.uncertainty)
         conditions = []
         for index in range(min(int(number), 1 + self._config.remembered)):
-            conditions.append(condition := Condition(Profile(self._spread), self._updater.untaught()))
+            conditions.append(condition := VariedCondition(Profile(self._spread), self._updater.untaught()))
             saving.resume(condition, f"varied{index}", state)
             condition.sign = gate.sign(condition)
         reservoir = conditions[0].reservoir

@@ -11,14 +11,14 @@ from edge_tta_runtime.info import Array
 
 from ..config import Config
 from .changes import Alarm
-from .condition import Condition
-from .scenes import Keyframe
+from .condition import VariedCondition
+from .scenes import Novelty
 
 _NOTICEABLE = 1.5  # in spreads between scenes: a smaller change is followed, but not reported
 _LASTING = 100  # frames; a condition that was shorter is more likely one odd scene
 
 
-def _fitting(conditions: Sequence[Condition], signature: Array, scenes: float) -> Condition | None:
+def _fitting(conditions: Sequence[VariedCondition], signature: Array, scenes: float) -> VariedCondition | None:
     """The one that best explains the mean signature of some scenes, if any does."""
     misfits = {each: each.profile.misfit(signature, scenes) for each in conditions}
     return min((each for each in conditions if misfits[each] < math.inf), key=misfits.__getitem__, default=None)
@@ -29,19 +29,21 @@ class Tracker:
 
     def __init__(
         self,
-        conditions: Sequence[Condition],
+        conditions: Sequence[VariedCondition],
         config: Config,
-        successor: Callable[[Condition], Condition],
+        successor: Callable[[VariedCondition], VariedCondition],
         report: Callable[[bool], None],
     ) -> None:
         self.current, *self.earlier = conditions
-        self.likeliest: Condition | None = self.current  # for the latest keyframe; None if it is like none of them
+        self.likeliest: VariedCondition | None = (
+            self.current
+        )  # for the latest keyframe; None if it is like none of them
         self._reported, self._is_confirmed = self.current.profile, True
         self._config, self._successor, self._report = config, successor, report
         self._alarm, self._arrival = Alarm(), 0  # the current condition's count of frames when it was moved to
         self._scenes = 0.0  # since then
 
-    def follow(self, signature: Array, keyframe: Keyframe) -> bool:
+    def follow(self, signature: Array, keyframe: Novelty) -> bool:
         """Whether the keyframe surely belongs to `current`, which this may have changed."""
         weight = 1.0 if keyframe.is_cut or not keyframe.is_new else self._config.movement
         # Looking at the same thing again is no new evidence, until it has lasted long enough to be a condition itself.
@@ -70,7 +72,7 @@ class Tracker:
         else:
             self._move_to(new)
 
-    def _move_to(self, new: Condition) -> None:
+    def _move_to(self, new: VariedCondition) -> None:
         self.current.retire()
         lasting = [each for each in (self.current, *self.earlier) if each is not new and each.frames >= _LASTING]
         self.current, self.earlier = new, lasting[: self._config.remembered]
