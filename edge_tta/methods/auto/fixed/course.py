@@ -52,7 +52,7 @@ class Course:
         """`known` weights may be a better start than the frozen ones."""
         self.method, self.condition, self._config, self._view, self._known = method, condition, config, view, known
         self._recent: list[Array] = []
-        self._jobs = self._findings(int(method.context.rng.integers(2**31)))
+        self._jobs = self._findings(self._recent, int(method.context.rng.integers(2**31)))
         self._frames = 0
         self.take_up: Callable[..., None] | None = None  # its camera's, for findings, once it has its frames
         self.idle = 0  # frames since its camera last saw its condition, whichever camera they were of
@@ -77,18 +77,18 @@ class Course:
         self.seconds += time.perf_counter() - start
         return finding
 
-    def _findings(self, seed: int) -> Iterator[Finding | None]:
+    def _findings(self, recent: list[Array], seed: int) -> Iterator[Finding | None]:
         config, keyframes = self._config, self._view.keyframes
         places = np.linspace(0, len(keyframes) - 1, _BACKGROUND_FRAMES).astype(int)
         frames = [decoded(keyframes[place].jpeg) for place in places]
         then = Scene.of(frames, frames[-1])
         del frames
-        imitation = Imitation(then, self._recent)
+        imitation = Imitation(then, recent)
         if not imitation.is_matched or imitation.clarity > config.clarity:
             yield Finding("clearer" if imitation.is_matched else "elsewhere")
             return
-        live = [encoded(picture, 95) for picture in self._recent[::2]]
-        self._recent.clear()
+        live = [encoded(picture, 95) for picture in recent[::2]]
+        recent.clear()
         del then
         yield None
 
