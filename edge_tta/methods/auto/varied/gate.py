@@ -97,7 +97,9 @@ class Gate:
         error = comparisons.error(condition.scenes)
         # Without a sign of shift, nothing but the comparisons speaks for it, so they are held to more.
         needed = -error if condition.is_open else (1.5 - condition.sign) * error
-        is_eligible = comparisons.count > 0 and (condition.sign > 0 or (self._is_experienced and condition.scenes >= 4))
+        # Steps make a model surer of clean frames too: a margin alone counts only while the frozen one is in doubt.
+        is_in_doubt = condition.scenes >= 4 and condition.uncertainty > 2 * self._reference.uncertainty
+        is_eligible = comparisons.count > 0 and (condition.sign > 0 or (self._is_experienced and is_in_doubt))
         was_open, condition.is_open = condition.is_open, is_eligible and evidence > needed
         if was_open and not condition.is_open:
             comparisons.renew()

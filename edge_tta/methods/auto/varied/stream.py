@@ -77,6 +77,9 @@ class VariedStream:
         self._keyframe, self._is_fixed = keyframe if belongs else None, is_fixed
         if self.condition is not old:
             self._credit = _RESERVE * self._plan.batch
+            # A condition that is resumed may only look the same, so its evidence is renewed.
+            self.condition.comparisons.renew()
+            self.condition.answers = min(self.condition.answers, 2)
         return self._tracker.likeliest.weights if self._tracker.likeliest else None
 
     def _report(self, is_known: bool) -> None:
