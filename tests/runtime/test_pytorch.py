@@ -218,7 +218,10 @@ def test_frozen_batch_norms_are_batch_norms():
     frozen = FrozenBatchNorm2d(4, eps=1e-3), timm.layers.FrozenBatchNormAct2d(4)
     module = nets.scrambled(nn.Sequential(nn.Conv2d(3, 4, 3), *frozen))
     model = TorchModel(module, (IMAGE,))
-    assert [(each.name, each.epsilon) for each in model.info.batch_norms] == [("1", 1e-3), ("2", 1e-5)]
+    assert [(each.name, each.epsilon) for each in model.info.batch_norms] == [
+        ("1", np.float32(1e-3)),
+        ("2", np.float32(1e-5)),
+    ]
     assert [each.name for each in model.info.affine] == ["1.weight", "1.bias", "2.weight", "2.bias"]
     engine = model.open(Plan("frozen", 1), 1)
     found = engine.predict(BATCH, engine.source_values, engine.source_statistics)["logits"]
