@@ -28,7 +28,7 @@ class Codec:
         self._encoder, self._decoder = av.CodecContext.create("libx264", "w"), av.CodecContext.create("h264", "r")
         self._encoder.height, self._encoder.width, self._encoder.pix_fmt = height, width, "yuv420p"
         self._encoder.time_base, self._encoder.framerate = Fraction(1, RATE), Fraction(RATE)
-        self._encoder.options = settings(height, width)
+        self._encoder.options = {**settings(height, width)}
         self._decoder.thread_count = 1
 
     def __call__(self, pixels: Array) -> Array:

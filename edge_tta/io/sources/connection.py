@@ -85,10 +85,9 @@ class Connection:
             if isinstance(error, MemoryError):
                 raise
             raise InputError(f"cannot open {self.name}: {self._explain(error, time.monotonic() - opened)}") from None
-        streams = [
-            s for s in self.container.streams if s.type == medium and not s.disposition & s.disposition.attached_pic
-        ]
-        if not streams or streams[0].codec_context is None or self.container.format.name in _TEXT_FORMATS:
+        streams: list[Any] = [s for s in self.container.streams if s.type == medium and s.codec_context is not None]
+        streams = [s for s in streams if not s.disposition & s.disposition.attached_pic]
+        if not streams or self.container.format.name in _TEXT_FORMATS:
             self.close()
             raise InputError(f"{self.name} holds no {medium} that can be decoded. Check that it is the right source")
         # As a player chooses. An animation may come with a still.

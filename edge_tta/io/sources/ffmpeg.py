@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import av
+from av.filter import Graph
 from av.sidedata import sidedata
 
 _VERSION = int(av.__version__.partition(".")[0])
@@ -79,7 +80,7 @@ def pixel_format(context: Any) -> av.VideoFormat | None:
 
 
 def _without_unknown_side_data(frame: av.VideoFrame) -> Any:
-    graph = av.filter.Graph()
+    graph = Graph()
     source = graph.add("buffer", video_size=f"{frame.width}x{frame.height}", pix_fmt=frame.format.name, time_base="1")
     unknown = set(range(_SIDE_DATA_TYPES)) - {kind.value for kind in sidedata.Type}
     filters = [graph.add("sidedata", mode="delete", type=str(kind)) for kind in unknown]
