@@ -7,10 +7,12 @@ whole process, and so it is for the command line, not for a host program.
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import resource
-import sys
+import threading
 import time
+from importlib.machinery import ExtensionFileLoader
 from typing import Any
 
 import numpy as np
@@ -55,9 +57,14 @@ class Backstop:
         _map_blas_buffers()
         self._threads, self._armed = threads, True
         self._original = resource.getrlimit(resource.RLIMIT_DATA)
-        self._limit_bytes, self._due = 0, 0.0
+        self._followed, self._due = (0, 0), 0.0
         self._library_bytes = system.status("RssFile")[0] << 10  # no weight is resident yet
-        sys.addaudithook(self._make_room_for_library)
+        self._lock, self._extra_bytes = threading.RLock(), 0
+        self._patches = contextlib.ExitStack()
+        self._make_room(ExtensionFileLoader, "create_module", _LIBRARY_BYTES)
+        self._make_room(ExtensionFileLoader, "exec_module", _LIBRARY_BYTES)
+        # A thread that is refused its first frame dies in silence, and `start` waits for it for ever.
+        self._make_room(threading.Thread, "start", 2 * _STACK_BYTES)
 
     @property
     def is_due(self) -> bool:
@@ -65,24 +72,39 @@ class Backstop:
 
     def follow(self, ceiling_bytes: int, weight_bytes: int) -> None:
         """Move the cap. `weight_bytes` of the bundle's mapping may become resident, which the cap does not count."""
-        mapped, private, files, threads = system.status("VmData", "RssAnon", "RssFile", "Threads")
-        resident_bytes = (private << 10) + max(files << 10, self._library_bytes + weight_bytes)
-        stacks_bytes = max(0, self._threads - max(threads, _CACHED_STACKS)) * _STACK_BYTES
-        self._set((mapped << 10) + max(0, ceiling_bytes - _SAVING_BYTES - resident_bytes) + stacks_bytes)
-        self._due = time.monotonic() + _FOLLOW_SECONDS
+        with self._lock:
+            self._followed, self._due = (ceiling_bytes, weight_bytes), time.monotonic() + _FOLLOW_SECONDS
+            mapped, private, files, threads = system.status("VmData", "RssAnon", "RssFile", "Threads")
+            resident_bytes = (private << 10) + max(files << 10, self._library_bytes + weight_bytes)
+            stacks_bytes = max(0, self._threads - max(threads, _CACHED_STACKS)) * _STACK_BYTES
+            room_bytes = max(0, ceiling_bytes - _SAVING_BYTES - resident_bytes) + stacks_bytes + self._extra_bytes
+            limit_bytes, (soft, hard) = (mapped << 10) + room_bytes, self._original
+            if self._armed and ceiling_bytes:
+                limit_bytes = limit_bytes if soft == resource.RLIM_INFINITY else min(limit_bytes, soft)
+                resource.setrlimit(resource.RLIMIT_DATA, (limit_bytes, hard))
 
-    def _set(self, limit_bytes: int) -> None:
-        soft, hard = self._original
-        if self._armed:
-            self._limit_bytes = limit_bytes if soft == resource.RLIM_INFINITY else min(limit_bytes, soft)
-            resource.setrlimit(resource.RLIMIT_DATA, (self._limit_bytes, hard))
+    def _widen(self, extra_bytes: int) -> None:
+        with self._lock:
+            self._extra_bytes += extra_bytes
+            self.follow(*self._followed)
 
-    def _make_room_for_library(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "import" and arguments[1] and self._limit_bytes:  # only an extension module comes with its file
-            self._set(self._limit_bytes + _LIBRARY_BYTES)
-            self._due = 0.0
+    def _make_room(self, owner: type, name: str, extra_bytes: int) -> None:
+        """Raise the cap while that method runs, and no longer: any other allocation could take the room."""
+        method = getattr(owner, name)
+
+        def with_room(*arguments: Any) -> Any:
+            try:
+                self._widen(extra_bytes)
+                return method(*arguments)
+            finally:
+                self._widen(-extra_bytes)
+
+        setattr(owner, name, with_room)
+        self._patches.callback(setattr, owner, name, method)
 
     def lift(self) -> None:
         """For good, so that the state can be saved whatever was refused."""
-        self._armed = False
-        resource.setrlimit(resource.RLIMIT_DATA, self._original)
+        with self._lock:
+            self._armed = False
+            resource.setrlimit(resource.RLIMIT_DATA, self._original)
+        self._patches.close()

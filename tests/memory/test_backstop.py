@@ -27,6 +27,8 @@ class Greedy(Descent):
     hoard = []
 
     def adapt(self, inputs):
+        import _decimal  # the room that is made for a library must not outlast its loading
+
         self.hoard.append(np.ones(int(self.options.mib * 2**20), np.uint8))
         np.ones((200, 200)) @ np.ones((200, 200))  # the matrix library maps a large buffer for this
         self.learnt["steps"] = self.learnt.get("steps", np.array(0)) + 1
@@ -39,7 +41,8 @@ def run(folder, mib, *options):
     write_video(folder / "clip.mp4", pictures(60))
     command = ["run", BUNDLE, "clip.mp4", "--method=greedy:Greedy", f"--set=mib={mib}", "--set=batch_size=1"]
     command += ["--memory=80MiB", "--state=camera.state", "--report=run.json", *options]
-    done = subprocess.run([sys.executable, "-m", "edge_tta", *command], cwd=folder, capture_output=True, text=True)
+    command = [sys.executable, "-m", "edge_tta", *command]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=60)
     assert (folder / "run.json").exists(), done.stderr
     return done, json.loads((folder / "run.json").read_text())
 
@@ -55,3 +58,17 @@ def test_an_unplanned_allocation_ends_the_run_under_its_ceiling_with_its_state_s
 def test_threads_and_libraries_that_map_more_than_they_touch_do_not_trip_it(tmp_path):
     done, report = run(tmp_path, 0, "--threads=8", "--live", "--reconnect-for=0")
     assert done.returncode == 0 and report["backstop"] and report["frames"], done.stderr
+
+
+def test_a_thread_starts_even_when_the_cap_leaves_no_room():
+    script = """
+import threading
+from edge_tta.memory.backstop import Backstop
+
+backstop, started = Backstop(2), threading.Event()
+backstop.follow(1, 0)
+threading.Thread(target=started.set).start()
+backstop.lift()
+assert started.wait(10)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=30)
