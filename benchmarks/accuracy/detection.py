@@ -174,7 +174,7 @@ def foggy_clip(data, path, clear=150, foggy=350):
     """pets.avi at 1080p. After the clear frames a simulated haze sets in at once."""
     with av.open(str(path), "w") as file:
         stream = file.add_stream("libx264", 10, {"preset": "veryfast"})
-        stream.width, stream.height = 1920, 1080
+        stream.codec_context.width, stream.codec_context.height = 1920, 1080
         for index, frame in enumerate(itertools.islice(frames(data / "pets/pets.avi"), clear + foggy)):
             frame = frame if index < clear else cv2.convertScaleAbs(cv2.GaussianBlur(frame, (0, 0), 2), None, 0.15, 160)
             file.mux(stream.encode(av.VideoFrame.from_ndarray(cv2.resize(frame, (1920, 1080)), "bgr24")))

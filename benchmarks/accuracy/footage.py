@@ -67,7 +67,7 @@ def filtered(frames, filters):
     graph.link_nodes(source, *steps, graph.add("buffersink")).configure()
     with av.open(file, "w", "matroska") as video:
         stream = video.add_stream("libx264", 25, {"crf": "28", "preset": "faster", "g": "75", "threads": "1"})
-        stream.width, stream.height = width, height
+        stream.codec_context.width, stream.codec_context.height = width, height
         for index, pixels in enumerate(frames):
             frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "rgb24")
             frame.pts = index

@@ -47,7 +47,8 @@ def make(clip: str, folder: Path) -> list[Path]:
         if not paths[-1].exists():
             with av.open(str(paths[-1]), "w") as file:
                 stream = file.add_stream(codec, 25, options)
-                (stream.width, stream.height), stream.pix_fmt = size, layout
+                encoder = stream.codec_context
+                (encoder.width, encoder.height), encoder.pix_fmt = size, layout
                 for index, frame in enumerate(frames):
                     scaled = frame.reformat(*size, layout)
                     scaled.pts, scaled.time_base, scaled.pict_type = index, Fraction(1, 25), 0

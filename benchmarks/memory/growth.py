@@ -52,7 +52,7 @@ def through_cli(bundle: str, frames: Iterator[np.ndarray], folder: Path, threads
         stream = file.add_stream("libx264", 25, {"preset": "ultrafast", "crf": "12", "threads": "1"})
         for number, pixels in enumerate(frames):
             if not number:
-                stream.height, stream.width = pixels.shape[:2]
+                stream.codec_context.height, stream.codec_context.width = pixels.shape[:2]
             file.mux(stream.encode(av.VideoFrame.from_ndarray(pixels)))
         file.mux(stream.encode())
     command = [sys.executable, "-m", "edge_tta", "run", bundle, folder / "clip.mkv", "--memory=128MiB", "--quiet"]

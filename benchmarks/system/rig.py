@@ -40,7 +40,7 @@ def write_h264(path: Path, frames: Iterable[Array], width: int, height: int) -> 
     with av.open(str(path), "w", "mp4") as file:
         settings = {"preset": "veryfast", "tune": "zerolatency", "g": "15", "b": "4M", "threads": "1"}
         stream = file.add_stream("libx264", 15, settings)
-        stream.width, stream.height = width, height
+        stream.codec_context.width, stream.codec_context.height = width, height
         for pixels in frames:
             file.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
         file.mux(stream.encode())

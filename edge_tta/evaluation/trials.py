@@ -30,7 +30,7 @@ def write_clip(path: str | os.PathLike[str], frames: Iterable[Array], rate_facto
     first = next(pictures)
     with av.open(os.fspath(path), "w") as file:
         stream = file.add_stream("libx264", RATE, {"preset": "veryfast", "crf": str(rate_factor), "threads": "1"})
-        stream.height, stream.width = first.shape[:2]
+        stream.codec_context.height, stream.codec_context.width = first.shape[:2]
         for pixels in itertools.chain([first], pictures):
             file.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
         file.mux(stream.encode())

@@ -72,17 +72,17 @@ class AnnotatedVideo(Sink):
         codec, options = _VP8 if self._layout == "webm" else _X264
         rate = Fraction(self._rate).limit_denominator(1001)
         self._stream = self._container.add_stream(codec, rate, {**options, "g": str(round(2 * self._rate) + 1)})
-        self._size = size
-        self._stream.width, self._stream.height = size[0] * (1 + self._compare), size[1]
-        self._tick = self._stream.codec_context.time_base = 1 / rate if self._layout == "avi" else _TICK
-        self._stream.codec_context.thread_count = 1
+        self._size, self._canvas, encoder = size, (size[0] * (1 + self._compare), size[1]), self._stream.codec_context
+        encoder.width, encoder.height = self._canvas
+        self._tick = encoder.time_base = 1 / rate if self._layout == "avi" else _TICK
+        encoder.thread_count = 1
 
     def _draw(self, answer: Answer, picture: Array) -> Image.Image:
         result, task = answer.result, answer.stream.camera.task
         panels = [("", result)]
         if self._compare:
             panels = [("frozen: ", result.frozen or result), ("adapted: " if result.adapted else "unchanged: ", result)]
-        canvas = Image.new("RGB", (self._stream.width, self._stream.height))
+        canvas = Image.new("RGB", self._canvas)
         for index, (title, shown) in enumerate(panels):
             panel = draw(picture, task.overlay(shown), result.geometry, title)
             canvas.paste(
