@@ -56,7 +56,7 @@ def test_a_file_that_is_no_bundle_is_wrong_input(command):
 
 def test_the_demo_sets_frozen_beside_adapted(tiny_bundle, tmp_path, monkeypatch):
     monkeypatch.setattr("edge_tta.exporting.export", lambda model, path: path.write_bytes(tiny_bundle.read_bytes()))
-    for name, frames in {"_CLEAR": 10, "_THICKENING": 10, "_FOGGY": 40}.items():
+    for name, frames in {"_CLEAR": 20, "_FOGGY": 40, "_SCORED": 20}.items():
         monkeypatch.setattr(demo, name, frames)
     done = invoke("demo", "--threads=1", "--keep", tmp_path / "demo")
     assert done.exit_code == 0, done.output
