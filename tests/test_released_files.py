@@ -1,7 +1,8 @@
 """Files that were saved in each released format keep opening, and keep giving the answers that they gave then.
 
 `released/vN/` holds `nets.tiny_net()` in both precisions, a state of each method that needs no preparation, and the
-logits that were served. Never regenerate a folder; add one for each new format version.
+logits that were served. `fixed/` holds a detector that has rehearsed fog.
+Never regenerate a folder; add one for each new format version.
 """
 
 from pathlib import Path
@@ -35,3 +36,13 @@ def test_a_released_state_serves_what_it_had_learnt(path):
         adapter.load_state(path)
         logits = adapter.method.predict({"image": saved["frames"][:1]})[0]
     np.testing.assert_allclose(logits, saved[path.stem], atol=1e-3)
+
+
+@pytest.mark.parametrize("folder", sorted(RELEASED.glob("*/fixed")), ids=short)
+def test_a_released_state_of_a_fixed_camera_knows_its_conditions(folder):
+    saved = np.load(folder / "answers.npz")
+    with edge_tta.load(folder / "detector.etta") as adapter:
+        adapter.load_state(folder / "auto.state")
+        clear, foggy = map(adapter, saved["frames"])
+    assert foggy.adapted and not clear.adapted
+    np.testing.assert_allclose([clear.logits, foggy.logits], saved["logits"], atol=1e-2)
