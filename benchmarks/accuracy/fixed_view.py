@@ -107,7 +107,8 @@ class Trial:
 
     def taught(self, shift, story):
         """An adapter that has lived through the story."""
-        adapter, stride = edge_tta.load(self.given.bundle, threads=1), 5 if story == "sparse" else 1
+        adapter = edge_tta.load(self.given.bundle, threads=1, seed=self.given.seed)
+        stride = 5 if story == "sparse" else 1
         before = [*self.later(shift, story, range(150))] if story == "dawn" else []
         if story == "sudden" and self._morning.exists():
             adapter.load_state(self._morning)
@@ -172,6 +173,7 @@ def main():
     parser.add_argument("--clear-classes", type=int, help="the jig shows only so many classes while it is clear")
     parser.add_argument("--quick", action="store_true", help="score as soon as a course has ended")
     parser.add_argument("--no-guests", action="store_true")
+    parser.add_argument("--seed", type=int, default=0, help="of the lessons")
     given = parser.parse_args()
     given.cache.mkdir(parents=True, exist_ok=True)
     changes = {key: ast.literal_eval(value) for key, value in (each.split("=") for each in given.set)}

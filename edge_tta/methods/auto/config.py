@@ -22,15 +22,15 @@ class Config:
     paired_share: float = 0.7  # of the shift that the first layer's statistics move by, before any step
     rehearsal_lr: float = 2.5  # in the first layer, times the option `lr`
     severe: float = 0.7  # the loss of agreement from which `depth` and the rate apply in full
-    rehearsal_pull: float = 0.015  # towards the frozen values, in each step
-    averaging: float = 0.9  # the decay of the moving average of values that is served
+    rehearsal_pull: float = 0.015  # towards the frozen values, in each step; less in a longer course
+    averaging: float = 0.1  # the share of the steps so far that the served values are an average of
     matches_features: bool = True  # where the model ends in a linear head, its input is what is matched
     hardens: bool = True  # lessons get more blur and JPEG at random
     crowd: int = 2  # keyframes whose things are laid into each lesson
     collages: float = 0.25  # the share of lessons that show things which were never in view
-    round_steps: int = 32
-    most_steps: int = 128
-    least_progress: float = 0.1  # the share of the held-out loss that a round must remove to earn another
+    round_steps: int = 32  # in the first round; each further one doubles the steps so far
+    most_steps: int = 128  # at 640 x 640. A smaller picture teaches and costs less, so it gets up to twice as many
+    least_progress: float = 0.05  # the share of the held-out loss that a round must remove to earn another
 
     # The gate on a fixed view
     least_confidence: float = 0.25  # of the frozen model on its surest clear frame; with less it has nothing to teach

@@ -72,6 +72,39 @@ def test_lessons_have_the_cameras_noise():
     assert np.std(fit.shown(view(5), np.random.default_rng(0)) - view(5).astype(float)) == pytest.approx(12, rel=0.15)
 
 
+def test_a_drop_on_the_lens_blurs_what_passes_behind_it_and_nothing_else():
+    def wet(frame):
+        frame = frame.copy()
+        frame[40:72, 72:104] = np.asarray(Image.fromarray(frame).filter(ImageFilter.GaussianBlur(3)))[40:72, 72:104]
+        return frame
+
+    striped = view(0)
+    striped[40:72] = 60 + 120 * (np.arange(SHAPE[1]) // 3 % 2)[:, None]
+    lesson = imitation(view, lambda index: wet(view(index))).shown(striped, np.random.default_rng(0))
+    behind, beside = (np.abs(np.diff(lesson[52:60, at : at + 8].astype(int), axis=1)).max() for at in (84, 168))
+    assert behind < 60 and beside > 90  # the stripes differ by 120
+
+
+def test_a_coloured_thing_that_is_as_bright_as_its_ground_is_seen():
+    plain = [noisy(np.full(SHAPE, 100), index) for index in range(6)]
+    plain[5][48:80, 48:80] = (200, 58, 58)
+    things = Scene.of(plain[:5], plain[0]).things(plain[5])
+    assert things[6:10, 6:10].all() and not things[12:].any()
+
+
+def test_where_parts_always_lie_lessons_have_noise_and_no_trace_of_them():
+    def jig(index):
+        frame = ground()
+        frame[24:168, 32:224] = ground(seed=1 + index)[24:168, 32:224]
+        return frame
+
+    bare = jig(0)
+    bare[24:168, 32:224] = 120
+    middle = imitation(jig, lambda index: jig(5 + index) * 0.5, 4).shown(bare, np.random.default_rng(0))[48:144, 56:200]
+    blocks = middle.reshape(6, 16, 9, 16, 3)
+    assert blocks.std(axis=(1, 3)).min() > 2.5 and blocks.mean(axis=(1, 3, 4)).std() < 2
+
+
 @pytest.mark.parametrize("was_parked", [True, False])
 def test_a_car_that_has_left_or_come_is_no_part_of_the_weather(was_parked):
     fog = SHIFTS["fog"]

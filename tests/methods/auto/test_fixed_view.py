@@ -6,10 +6,12 @@ import time
 import numpy as np
 import pytest
 import torch
+from click.testing import CliRunner
 from torch import nn
 
 import detectors
 import edge_tta
+from edge_tta.cli import main
 from edge_tta.session import state
 from edge_tta.tasks.detection.boxes import pairs
 
@@ -92,6 +94,21 @@ def test_a_restart_resumes_at_once_and_needs_frames_only_for_a_new_condition(ada
     assert recall(play(adapter, 20, FOG)) > 0.9
 
 
+def test_fold_lists_the_conditions_and_takes_the_one_that_is_chosen(adapter, bundle, tmp_path):
+    play(taught(adapter), LEARNING, DUSK)
+    adapter.save_state(tmp_path / "state")
+    edge_tta.export(detectors.onnx_file(tmp_path, "v5"), tmp_path / "live.onnx", format="onnx-live")
+    command = list(map(str, ["fold", bundle, tmp_path / "live.onnx", "--state", tmp_path / "state"]))
+    done = CliRunner().invoke(main, [*command, "-o", str(tmp_path / "out.onnx")])
+    assert done.exit_code == 2 and "2 conditions" in done.stderr and "2: " in done.stderr
+    for number, weather in enumerate([FOG, DUSK], 1):
+        folded = tmp_path / f"{number}.onnx"
+        assert not CliRunner().invoke(main, [*command, f"--condition={number}", "-o", str(folded)]).exit_code
+        edge_tta.export(folded, folded.with_suffix(".etta"))
+        with edge_tta.load(folded.with_suffix(".etta"), "frozen") as fixed:
+            np.testing.assert_allclose(*(each(frame(0, weather)).logits for each in (fixed, adapter)), atol=0.01)
+
+
 def test_a_damaged_keyframe_is_refused(adapter, tmp_path):
     play(adapter, 40)
     adapter.save_state(tmp_path / "state", frames=True)
@@ -132,6 +149,15 @@ def test_another_view_gets_the_frozen_answers_even_in_the_same_fog(adapter):
 def test_a_view_that_pans_is_left_alone(adapter):
     results = [adapter(frame(index, FOG if index > CLEAR else (1, 0), 2 * index)) for index in range(2 * CLEAR)]
     assert not any(each.adapted for each in results) and not kinds(adapter)
+
+
+def test_a_view_is_known_for_fixed_although_its_parts_fill_much_of_it(adapter):
+    for index in range(200):
+        pixels = frame(0)
+        height, width = (side // 5 for side in pixels.shape[:2])
+        pixels[height:-height, width:-width] = [(230, 120, 20), (20, 60, 200), (120, 120, 120)][index // 4 % 3]
+        adapter(pixels)
+    assert kinds(adapter) == ["view"]
 
 
 def test_one_frame_in_five_is_enough(adapter):

@@ -24,6 +24,7 @@ from .course import FEWEST_KEYFRAMES, Course, Finding
 from .view import ClearView, Window
 
 _WINDOW = 12  # frames from which a condition is first known
+_SLOWER = 4  # times as long, for a second look
 _ESTABLISHED = 80  # frames; a view that has been seen for fewer may be only a shot of a film
 _ABANDONED = 64  # frames after which a course whose condition has gone gives way
 _PLAIN = 2.0  # the distance between signatures from which a change is plain to see
@@ -42,7 +43,7 @@ class FixedCamera:
         self._method, self._config, self._news = method, config, news
         self._view: ClearView | None = None
         self._conditions: list[FixedCondition] = []  # the first is the one in which the clear view was taken
-        self._recent: deque[Descriptor] = deque(maxlen=_WINDOW)
+        self._recent: deque[Descriptor] = deque(maxlen=_WINDOW * _SLOWER)
         self._signature: Array = np.zeros(len(SPREAD))  # a moving average
         self._nearest: FixedCondition | None = None  # of those that show the frame's view
         self._served: Weights | None = None
@@ -96,8 +97,13 @@ class FixedCamera:
         self._attend(image)
 
     def _newcomer(self) -> FixedCondition | None:
-        is_due = len(self._recent) == _WINDOW and not self._frames % 3
-        new, nearest = FixedCondition.of(self._recent) if is_due else None, self._nearest
+        if len(self._recent) < _WINDOW or self._frames % 3:
+            return None
+        recent, nearest = list(self._recent), self._nearest
+        new = FixedCondition.of(recent[-_WINDOW:])
+        # Parts that fill the view move the signature too, so that it settles only over a good many of them.
+        if new is None and nearest is None and len(recent) == _WINDOW * _SLOWER:
+            new = FixedCondition.of(recent[_SLOWER - 1 :: _SLOWER])
         if new is None or (nearest is not None and self._covers(nearest, new.signature)):
             return None
         if self._conditions:

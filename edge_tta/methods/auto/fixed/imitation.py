@@ -11,7 +11,7 @@ import numpy as np
 from edge_tta_runtime.info import Array
 from edge_tta_runtime.native import kernels
 
-from .pictures import around, cell_means, enlarged, grey, quantile, resized, spectrum
+from .pictures import SPECK, around, cell_means, enlarged, grey, patch, quantile, resized, smudged, softened, spectrum
 from .scene import Scene
 
 GRAINS = 3  # samples of the camera's noise
@@ -149,6 +149,7 @@ class Imitation:
 
         # Fog and glare add light, while a tone curve works on levels.
         self.optics = min((self._fit(now.background, blur, power, trust, steady) for power in (1, 2)), key=misfit)
+        self._smudges = self._uneven_blur(now)
         self._grains = self._leftovers(recent, now)
 
     def _cells(self, plane: Array) -> Array:
@@ -180,36 +181,40 @@ class Imitation:
 
         return Optics(blur, colours, widened([gain] * len(old)), widened(veils), power)
 
+    def _uneven_blur(self, now: Scene) -> Array:
+        """For each speck, how far it is on the way to a much wider blur: drops, grease, and what a codec flattens."""
+        clear, steady = self.clear.background, now.steady & self.clear.steady
+        sharp, soft = (grey(self.optics(each)) for each in (clear, softened(clear)))
+        way, gap = (np.subtract(each, sharp, dtype=np.float32) for each in (soft, grey(now.background)))
+        broad = _smoothed(cell_means(gap, SPECK))
+        gap -= resized(broad, gap.shape)
+        cross, energy = (around(cell_means(way * each, SPECK) * steady).mean(axis=0) for each in (gap, way))
+        # A car that leaves moves the broad mean by more than any blur. Where the view is bare, no blur is assumed.
+        has_left = around(np.square(broad) > 4 * quantile(energy, 0.9), 2).any(axis=0)
+        return np.asarray(np.clip(cross / (energy + 0.3 * quantile(energy, 0.5) + 0.05), 0, 1) * ~has_left)
+
     def _leftovers(self, recent: list[Array], now: Scene) -> list[Array]:
         """What real frames hold beyond the fit, plus 128: noise, rain, dirt and the codec's marks, but no things."""
 
         def gap(picture: Array, other: Array) -> Array:
             return np.subtract(picture, other, dtype=np.int16)
 
-        fitted, background = self.optics(self.clear.background), now.background
-        changed = now.things(fitted) | ~(now.steady & self.clear.steady)
-        moved = [now.things(frame) | ~now.steady for frame in recent]
+        fitted, background = self.optics(smudged(self.clear.background, self._smudges)), now.background
+        busy = ~(now.steady & self.clear.steady)
+        changed, *moved = (now.things(picture) | busy for picture in (fitted, *recent))
         lasting, grains = gap(background, fitted), []
         lasting *= enlarged(~changed, background.shape)
         del fitted
         for first in range(GRAINS):
-            # Where something moved, the next frame fills in; and where all did, another part of the picture.
+            # Where something moved, the next frame fills in; and where all did, other parts of the picture.
             noise, missing = np.zeros_like(lasting), np.ones_like(changed)
             for index in np.roll(np.arange(len(recent)), -2 * first)[:3]:
-                np.subtract(
-                    recent[index],
-                    background,
-                    noise,
-                    dtype=np.int16,
-                    where=enlarged(missing & ~moved[index], noise.shape),
-                )
+                where = enlarged(missing & ~moved[index], noise.shape)
+                np.subtract(recent[index], background, noise, dtype=np.int16, where=where)
+                # A change of exposure is no noise, and would show as an edge round each gap.
+                np.subtract(noise, round(now.brightening(recent[index])), noise, where=where)
                 missing &= moved[index]
-            if missing.any():
-                np.copyto(
-                    noise,
-                    np.roll(noise, [side // 2 for side in noise.shape[:2]], (0, 1)),
-                    where=enlarged(missing, noise.shape),
-                )
+            patch(noise, missing, np.random.default_rng(first))
             noise += lasting
             noise += 128
             grains.append(noise.clip(0, 255, out=noise).astype(np.uint8))
@@ -222,4 +227,4 @@ class Imitation:
             softer, exposure = rng.random(), math.exp(rng.normal(0, _DRIFT) * optics.power)
             down, across = (math.hypot(sigma, softer) for sigma in optics.blur)
             optics = optics._replace(blur=(down, across), gain=optics.gain * exposure, veil=optics.veil * exposure)
-        return optics(frame, self._grains[rng.integers(GRAINS)])
+        return optics(smudged(frame, self._smudges), self._grains[rng.integers(GRAINS)])

@@ -54,6 +54,20 @@ def mirrored(picture: Array) -> Array:
     return np.atleast_3d(np.asarray(ImageOps.mirror(_image(picture))))
 
 
+def softened(picture: Array) -> Array:
+    """Without any detail that is finer than a speck."""
+    small = _image(picture).reduce(SPECK)
+    return np.atleast_3d(np.asarray(small.resize(picture.shape[1::-1], _BILINEAR)))
+
+
+def smudged(picture: Array, shares: Array) -> Array:
+    """Each speck goes that share of the way to `softened`."""
+    from PIL import Image
+
+    mask = _image((255 * shares).astype(np.uint8)).resize(picture.shape[1::-1], _BILINEAR)
+    return np.atleast_3d(np.asarray(Image.composite(_image(softened(picture)), _image(picture), mask)))
+
+
 def grey(picture: Array) -> Array:
     return np.asarray(_image(picture).convert("L"))
 
@@ -75,12 +89,22 @@ def quantile(values: Array, share: float) -> float:
 
 
 def specks(picture: Array) -> Array:
-    return cell_means(grey(picture), SPECK)
+    """The means of each channel, on the first axis: a red part may be just as bright as the grey belt under it."""
+    return np.array([cell_means(picture[..., index], SPECK) for index in range(picture.shape[2])])
 
 
 def enlarged(grid: Array, shape: tuple[int, ...]) -> Array:
     """From a value for each speck to one for each byte of a picture. Broadcasting over three channels is slow."""
     return grid.repeat(SPECK * shape[2], 1)[:, : shape[1] * shape[2]].repeat(SPECK, 0)[: shape[0]].reshape(shape)
+
+
+def patch(picture: Array, missing: Array, rng: np.random.Generator) -> None:
+    """Fill the whole specks that are `missing` with others, drawn at random. The picture may be of any type."""
+    rows, columns = (side // SPECK for side in picture.shape[:2])
+    tiles = picture[: rows * SPECK, : columns * SPECK].reshape(rows, SPECK, columns, SPECK, -1).swapaxes(1, 2)
+    missing = missing[:rows, :columns]
+    if not missing.all():
+        tiles[missing] = tiles[tuple(rng.choice(np.argwhere(~missing), missing.sum()).T)]
 
 
 def spectrum(plane: Array) -> Array:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ from .view import Window
 _PAIRS = 2  # of frames, for statistics
 _BETAS = (0.8, 0.95)
 _STEPS_A_JOB = 4
+_FULL_PIXELS, _MOST_LONGER = 640 * 640, 2  # for `Config.most_steps`
 
 
 class Marks(NamedTuple):
@@ -53,6 +55,7 @@ class Rehearsal:
         self._answers = [self._answer(lesson.clear) for lesson in lessons.held_out()]
         self.clear_confidences = [answer.confidence for answer in self._answers]
         self.steps = 0
+        self._length = min(max(_FULL_PIXELS / math.prod(window.spec.shape[:2]), 1), _MOST_LONGER)
 
     def _forward(self, picture: Array, weights: Weights, share: float | Array = 0.0, record: bool = False) -> Recording:
         frame = {self._window.spec.name: self._window.padded(picture)[None]}
@@ -124,34 +127,39 @@ class Rehearsal:
             size = float(np.sqrt(np.square(gradient * rates).sum())) + 1e-20
             usual = 0.8 * (usual or size) + 0.2 * size
             values = optimiser.step(values, gradient / max(usual, size / 2), rates)
-            values += self._config.rehearsal_pull * (basis.frozen.values - values)
+            values += self._config.rehearsal_pull / self._length * (basis.frozen.values - values)
             self.steps += 1
             self._method.context.updates += 1
-            average = values + min(self._config.averaging, self.steps / (self.steps + 2)) * (average - values)
+            average = average + (values - average) / (1 + self._config.averaging * self.steps)
             yield Weights(average, statistics)
 
     def improve(self, before: Marks, known: Weights | None) -> Iterator[tuple[Weights, Marks] | None]:
         """Yields weights whenever they are the best so far. It ends once a round of steps has gained little."""
         config, best, start = self._config, before, self.frozen
         basis, moved = self._moved()
-        for weights in (known, moved):
+        for weights in (moved, known):
             if weights is not None and weights is not self.frozen:
                 marks = self.examine(weights)
-                best, start = (marks, weights) if marks.loss < best.loss else (best, start)
+                # Another condition's steps may have led where this one cannot follow, so they must win on both marks.
+                if marks.loss < best.loss and (weights is moved or marks.agreement >= best.agreement):
+                    best, start = marks, weights
                 yield (weights, marks) if best is marks else None
         if self._engine.plan.level != "gradients" or not self._engine.plan.trainable:
             return
         # Late layers and long steps cost the classes that are not rehearsed, so a mild shift gets neither.
         need = 1.0 if self._matches_features else min(max((1 - before.agreement) / config.severe, 0.25), 1)
-        for step, inner in zip(range(1, 1 + config.most_steps), self._descent(basis, start, need), strict=False):
-            if not step % config.round_steps:
-                weights, earlier = basis.outward(inner), best
+        most = int(config.most_steps * self._length)
+        # So few lessons give a noisy mark, so one round without progress is forgiven, unless the start was rehearsed.
+        due, had_stalled = config.round_steps, start is known
+        for step, inner in zip(range(1, 1 + most), self._descent(basis, start, need), strict=False):
+            if step in (due, most):
+                weights, earlier, due = basis.outward(inner), best, 2 * due
                 marks = self.examine(weights)
                 best = min(best, marks, key=lambda each: each.loss)
                 yield (weights, marks) if best is marks else None
-                if marks.loss > (1 - config.least_progress) * earlier.loss and (
-                    step > config.round_steps or start is known
-                ):
+                has_stalled = marks.loss > (1 - config.least_progress) * earlier.loss
+                if has_stalled and had_stalled:
                     return
+                had_stalled = has_stalled
             elif not step % _STEPS_A_JOB:
                 yield None
