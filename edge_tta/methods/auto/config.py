@@ -25,6 +25,7 @@ class Config:
     rehearsal_pull: float = 0.015  # towards the frozen values, in each step; less in a longer course
     averaging: float = 0.1  # the share of the steps so far that the served values are an average of
     matches_features: bool = True  # where the model ends in a linear head, its input is what is matched
+    smudges: bool = True  # lessons get more blur where the view has more
     hardens: bool = True  # lessons get more blur and JPEG at random
     crowd: int = 2  # keyframes whose things are laid into each lesson
     collages: float = 0.25  # the share of lessons that show things which were never in view

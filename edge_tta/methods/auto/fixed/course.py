@@ -83,7 +83,7 @@ class Course:
         frames = [decoded(keyframes[place].jpeg) for place in places]
         then = Scene.of(frames, frames[-1])
         del frames
-        imitation = Imitation(then, recent)
+        imitation = Imitation(then, recent, config.smudges)
         if not imitation.is_matched or imitation.clarity > config.clarity:
             yield Finding("clearer" if imitation.is_matched else "elsewhere")
             return

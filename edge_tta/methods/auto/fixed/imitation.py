@@ -114,7 +114,7 @@ class Optics(NamedTuple):
 
 
 class Imitation:
-    def __init__(self, then: Scene, recent: list[Array]) -> None:
+    def __init__(self, then: Scene, recent: list[Array], smudges: bool = True) -> None:
         """`recent` frames are aligned with the clear view, in their list."""
         now, clear = Scene.of(recent, then.background), then.background
         self.clear, self._cell = then, max(2, max(clear.shape) // _CELLS // _STEP)
@@ -149,7 +149,7 @@ class Imitation:
 
         # Fog and glare add light, while a tone curve works on levels.
         self.optics = min((self._fit(now.background, blur, power, trust, steady) for power in (1, 2)), key=misfit)
-        self._smudges = self._uneven_blur(now)
+        self._smudges = self._uneven_blur(now) * smudges
         self._grains = self._leftovers(recent, now)
 
     def _cells(self, plane: Array) -> Array:
