@@ -142,19 +142,20 @@ def test_wrong_cameras_are_refused(folder, monkeypatch, arguments, cause):
     assert cause in log and "hunter2" not in log
 
 
-def run(folder, memory, *cameras):
+def run(folder, memory, *cameras, method="tent"):
     command = [sys.executable, "-m", "edge_tta", "run", "model.etta", "--threads", "1", "--report", "run.json"]
-    command += ["--method", "tent", "--memory", memory, *(f"--camera={name}" for name in cameras)]
+    command += ["--method", method, "--memory", memory, *(f"--camera={name}" for name in cameras)]
     return subprocess.run(command, cwd=folder, capture_output=True, text=True)
 
 
 def test_too_many_cameras_are_refused_before_the_first_frame_with_a_ceiling_that_works(folder):
     squares(folder / "large.mp4", 3, scale=10)
     cameras = [f"{index}=large.mp4" for index in range(12)]
-    refused = run(folder, "96MiB", *cameras)
+    # Tent on so small a model needs hardly more than the frozen one, so the level would say nothing of the ceiling.
+    refused = run(folder, "96MiB", *cameras, method="auto")
     assert (refused.returncode, refused.stdout) == (3, "")
     ceiling = int(re.search(r"works is (\d+)MiB", refused.stderr)[1])
-    done = run(folder, f"{ceiling}MiB", *cameras)
+    done = run(folder, f"{ceiling}MiB", *cameras, method="auto")
     report = json.loads((folder / "run.json").read_text())
     assert (done.returncode, report["frames"]) == (0, 36) and report["peak_bytes"] <= ceiling << 20
     assert report["plan"]["level"] == "frozen"
