@@ -205,14 +205,15 @@ class Imitation:
         lasting, grains = gap(background, fitted), []
         lasting *= enlarged(~changed, background.shape)
         del fitted
+        # A change of exposure is no noise, and would show as an edge round each gap.
+        brightenings = [round(now.brightening(frame)) for frame in recent]
         for first in range(GRAINS):
             # Where something moved, the next frame fills in; and where all did, other parts of the picture.
             noise, missing = np.zeros_like(lasting), np.ones_like(changed)
             for index in np.roll(np.arange(len(recent)), -2 * first)[:3]:
                 where = enlarged(missing & ~moved[index], noise.shape)
                 np.subtract(recent[index], background, noise, dtype=np.int16, where=where)
-                # A change of exposure is no noise, and would show as an edge round each gap.
-                np.subtract(noise, round(now.brightening(recent[index])), noise, where=where)
+                np.subtract(noise, brightenings[index], noise, where=where)
                 missing &= moved[index]
             patch(noise, missing, np.random.default_rng(first))
             noise += lasting

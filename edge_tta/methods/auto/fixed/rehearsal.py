@@ -134,7 +134,7 @@ class Rehearsal:
             yield Weights(average, statistics)
 
     def improve(self, before: Marks, known: Weights | None) -> Iterator[tuple[Weights, Marks] | None]:
-        """Yields weights whenever they are the best so far. It ends once a round of steps has gained little."""
+        """Yields weights whenever they are the best so far. It ends once rounds of steps have gained little."""
         config, best, start = self._config, before, self.frozen
         basis, moved = self._moved()
         for weights in (moved, known):
