@@ -27,6 +27,7 @@ Kernel weight_gradient(Threads pool, Tensor x, Tensor gradient, Tensor out, Wind
 
 // ops/detection.cpp
 void row_maxima(Tensor scores, Tensor gate, float bar, Tensor best);
+std::vector<Index> rows_reaching(Tensor scores, float bar);
 std::vector<Index> nms(Tensor boxes, Tensor classes, float iou, Index most);
 
 // ops/glance.cpp

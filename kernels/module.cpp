@@ -100,6 +100,7 @@ MODULE(MODULE_NAME, m) {
   m.def("glance", glance);
   define(m, "imitate", imitate, std::make_index_sequence<9>{});
   m.def("row_maxima", row_maxima, "scores"_a, "gate"_a.none(), "bar"_a, "best"_a);
+  m.def("rows_reaching", rows_reaching);
   m.def("nms", nms);
   m.def("resample", resample);
   m.def("find_repeats", find_repeats);

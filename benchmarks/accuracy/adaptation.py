@@ -66,6 +66,9 @@ class Thrifty:
             self._memo = self.shot, values, statistics, self._run(self.shot, values, statistics)
         return {"logits": self._memo[3]}
 
+    def serve(self, *arguments):
+        return self.predict(*arguments)["logits"]
+
     def forward(self, inputs, *arguments, **keywords):
         self.passes += len(next(iter(inputs.values())))
         return self._inner.forward(inputs, *arguments, **keywords)

@@ -13,6 +13,7 @@ import numpy as np
 from edge_tta_runtime.engine import Batch, Engine, Needs, Recording, Statistics
 from edge_tta_runtime.errors import InputError
 from edge_tta_runtime.info import Array, ModelInfo
+from edge_tta_runtime.screened import Logits
 
 from .. import tasks
 from .batches import completed
@@ -63,8 +64,10 @@ class Method(ABC):
     name: ClassVar[str]
     needs_calibration: ClassVar[bool] = False  # `--prepare` is an error without `--calibrate`
     also_trains: ClassVar[tuple[str, ...]] = ()  # name patterns that `--prepare` makes trainable, besides the norms'
+    screens: ClassVar[bool] = False  # it answers with `engine.serve`, and copes with `Screened` logits
 
     def __init_subclass__(cls) -> None:
+        cls.screens = vars(cls).get("screens", False)  # a subclass may do more with the logits than its parent
         cls.name = vars(cls).get("name", cls.__name__)  # never a parent's, or the two would take each other's state
 
     @classmethod
@@ -110,7 +113,7 @@ class Method(ABC):
         self.adapted: bool | Sequence[bool] | None = None
 
     @abstractmethod
-    def __call__(self, inputs: Batch) -> Array:
+    def __call__(self, inputs: Batch) -> Logits:
         """Answer the frames with their logits, and learn from them. `inputs` are only lent: copy what is kept."""
 
     def predict(self, inputs: Batch) -> Array:
@@ -121,7 +124,7 @@ class Method(ABC):
         """Answer frames for which some of the model's inputs have dropped out. Nothing is learnt from them."""
         return self.predict(completed(inputs, self.engine.info))
 
-    def answer_any(self, inputs: Batch) -> tuple[Array, Sequence[bool]]:
+    def answer_any(self, inputs: Batch) -> tuple[Logits, Sequence[bool]]:
         """The logits of frames that may lack some inputs, and whether each frame's answer is an adapted one."""
         self.adapted, before = None, self.differs_from_source()
         logits = self(inputs) if len(inputs) == len(self.engine.info.inputs) else self.answer_incomplete(inputs)

@@ -94,6 +94,13 @@ def is_copied(frame: Any, specs: Sequence[Input], bgr: bool) -> bool:
     return not is_ready or (is_image and (bgr or spec.region is not None))
 
 
+def is_lent(frame: Any, batch: Batch) -> bool:
+    """Whether the batch that was prepared from it may be the caller's own memory. What a source has fitted is not."""
+    if isinstance(frame, np.ndarray):
+        return any(np.may_share_memory(frame, array) for array in batch.values())
+    return not isinstance(frame, Fitted)
+
+
 def _pictures(frame: Any) -> Iterator[Any]:
     if isinstance(frame, Mapping) or (isinstance(frame, list | tuple) and _is_batch(frame)):
         for item in frame.values() if isinstance(frame, Mapping) else frame:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from edge_tta_runtime.info import Array, Input
 from edge_tta_runtime.native import kernels
 
 from . import depth
-from .geometry import Fitted, place
+from .geometry import Fitted, Placement, place
 
 MAX_SIDE = 32768
 MAX_PIXELS = 1 << 27  # four times 8K
@@ -82,13 +83,12 @@ def working_bytes(width: int, height: int, spec: Input, by_rows: bool) -> int:
     return scratch + by_rows * (strip + height * side * spec.shape[2])
 
 
-def _laid_out(showing: Showing, spec: Input) -> tuple[Fitted, Array, Axis, Axis]:
-    """A blank input, the part of it that holds picture as that is stored, and the axes of its rows and columns."""
+@functools.lru_cache(16)
+def _placed(showing: Showing, spec: Input) -> tuple[Placement, Axis, Axis]:
     orientation = showing.orientation
     aspect = 1 / showing.pixel_aspect if orientation > 4 else showing.pixel_aspect
     placement = place(*turned(showing.size, orientation), spec, aspect)
     geometry = placement.geometry
-    pixels = np.full(spec.shape, spec.fill if spec.resize == "letterbox" else 0, np.uint8)
     spans = geometry.visible[1::2], geometry.visible[::2]
     edges = [
         (side - stop, side - start, side - region.stop, side - region.start)
@@ -105,8 +105,14 @@ def _laid_out(showing: Showing, spec: Input) -> tuple[Fitted, Array, Axis, Axis]
         start, stop, low, high = (origin + scale * edge for edge in shown)
         first, last = (math.ceil(edge - origin % 0.5) for edge in (low, high))  # a field's rows lie at quarters
         axes.append((start, stop, min(first, last - 1), last))
-    undone = {6: 8, 8: 6}.get(orientation, orientation)
-    return Fitted(pixels, geometry), upright(pixels[placement.target], undone), axes[0], axes[1]
+    return placement, axes[0], axes[1]
+
+
+def _laid_out(showing: Showing, spec: Input) -> tuple[Fitted, Array, Axis, Axis]:
+    """A blank input, the part of it that holds picture as that is stored, and the axes of its rows and columns."""
+    (placement, rows, columns), undone = _placed(showing, spec), {6: 8, 8: 6}.get(showing.orientation, showing.orientation)
+    pixels = np.full(spec.shape, spec.fill if spec.resize == "letterbox" else 0, np.uint8)
+    return Fitted(pixels, placement.geometry), upright(pixels[placement.target], undone), rows, columns
 
 
 def _luma(colours: Array) -> Array:

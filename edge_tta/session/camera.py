@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import logging
+import math
 import os
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -17,31 +18,29 @@ from numpy.random import default_rng  # now, so that its libraries are counted b
 from edge_tta_runtime.engine import Plan, Statistics
 from edge_tta_runtime.errors import InputError
 from edge_tta_runtime.info import Array, ModelInfo, Parameter
+from edge_tta_runtime.screened import Logits, joined
 
 from ..methods import Context, Method
 from ..methods.batches import completed
 from ..preprocess import frames
 from ..preprocess.geometry import Geometry
 from ..tasks import Result, Task
-from ..tasks.result import stacked
+from ..tasks.result import beside, stacked
 from . import report, state
 from .adapted_state import AdaptedState
 from .history import History
 from .runtime import Runtime
 
 _FITTED_AT_ONCE = 16  # frames of a batch, or the next multiple of the plan's
+_SAMPLE_SECONDS = 0.05  # asking the system for the memory in use takes a tenth of a small model's frame
 
 
 class _Answered(NamedTuple):
-    logits: Array
-    frozen_logits: Array
+    logits: Logits
+    frozen_logits: Logits
     adapted: Sequence[bool]
     geometries: list[Geometry]
     single: bool
-
-
-def _joined(parts: list[Array]) -> Array:
-    return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
 class Camera:
@@ -70,6 +69,8 @@ class Camera:
         self._served: tuple[tuple[Parameter, ...], Array, Statistics] | None = None  # read without the lock
         self._live: tuple[object, Array] | None = None
         self._last_report: dict[str, Any] = {}
+        self._usage: tuple[float, Any] = -math.inf, None  # when it was read
+        self._input_bytes: tuple[object, int, bool] = None, 0, False  # for frames like the last, and if they are copied
 
     @property
     def info(self) -> ModelInfo:
@@ -145,17 +146,12 @@ class Camera:
             method, stalled = self.method, scheduler.inline_seconds
             answered = [self._answer(method, part) for part in parts]
             self._publish(method)
-            logits, single = _joined([part.logits for part in answered]), answered[0].single
+            logits, single = joined([part.logits for part in answered]), answered[0].single
             places = (pair for part in answered for pair in zip(part.geometries, part.adapted, strict=True))
-            results = [
-                dataclasses.replace(self.task.result(raw, geometry), logits=raw, adapted=bool(flag), geometry=geometry)
-                for raw, (geometry, flag) in zip(logits, places, strict=True)
-            ]
+            results = [self._result(raw, *place) for raw, place in zip(logits, places, strict=True)]
             answer = results[0] if single else stacked(results, logits)
             if self.compare:
-                answer = self._beside_frozen(
-                    answer, results, _joined([part.frozen_logits for part in answered]), single
-                )
+                answer = self._beside_frozen(answer, results, joined([part.frozen_logits for part in answered]), single)
             end = time.perf_counter()
             scheduler.served(end - start - (scheduler.inline_seconds - stalled))
             runtime.frames += len(results)
@@ -165,38 +161,45 @@ class Camera:
 
     def _reserve_for(self, frame: Any) -> Iterable[Any]:
         """Returns the parts to answer it in: a large batch that has to be copied is not copied all at once."""
-        runtime, count = self._runtime, frames.count(frame)
-        specs = [frames.viewed(spec, self.crop, self.value_range) for spec in self.info.inputs]
+        runtime = self._runtime
 
         def parts() -> list[Any]:
             return list(frames.parts(frame, -(-_FITTED_AT_ONCE // max(1, self.plan.batch)) * max(1, self.plan.batch)))
 
-        is_copied = frames.is_copied(frame, specs, self._bgr)
-        copied, working_bytes = (frames.count(parts()[0]), frames.working_bytes(frame, specs)) if is_copied else (0, 0)
-        size = runtime.ledger.input_bytes(count, copied, working_bytes)
+        kind: object = object()
+        if type(frame) is np.ndarray:
+            kind = frame.shape, frame.strides, frame.dtype, self.crop, self.value_range, self.plan.batch
+        if kind != self._input_bytes[0]:
+            specs = [frames.viewed(spec, self.crop, self.value_range) for spec in self.info.inputs]
+            is_copied = frames.is_copied(frame, specs, self._bgr)
+            copies = (frames.count(parts()[0]), frames.working_bytes(frame, specs)) if is_copied else (0, 0)
+            self._input_bytes = kind, runtime.ledger.input_bytes(frames.count(frame), *copies), is_copied
+        _, size, is_copied = self._input_bytes
         runtime.governor.reserve("input", size, runtime.frames, not runtime.frames)
         runtime.follow_plan(runtime.governor.review(runtime.frames) or "a larger input arrived")
         return parts() if is_copied else [frame]
 
     def _answer(self, method: Method, frame: Any) -> _Answered:
         batch, geometries, single = frames.prepare(frame, self.info, self._bgr, self.crop, self.value_range)
+        if self.plan.screen and frames.is_lent(frame, batch):  # a result may need its frame again, for its `logits`
+            batch = {name: array.copy() for name, array in batch.items()}
         logits, adapted = method.answer_any(batch)
         frozen, engine = logits, method.engine
         if self.compare and any(adapted):
-            outputs = engine.predict(completed(batch, self.info), engine.source_values, engine.source_statistics)
-            frozen = outputs["logits"]
+            frozen = engine.serve(completed(batch, self.info), engine.source_values, engine.source_statistics)
         return _Answered(logits, frozen, adapted, geometries, single)
 
-    def _beside_frozen(self, answer: Result, results: list[Result], logits: Array, single: bool) -> Result:
+    def _result(self, logits: Any, geometry: Geometry, adapted: bool) -> Result:
+        result = self.task.result(logits, geometry)
+        return dataclasses.replace(result, logits=logits, adapted=bool(adapted), geometry=geometry)
+
+    def _beside_frozen(self, answer: Result, results: list[Result], logits: Logits, single: bool) -> Result:
         if not any(result.adapted for result in results):
             self.history.compared(len(results), 0)
-            return dataclasses.replace(answer, frozen=answer)
-        frozen = [
-            dataclasses.replace(self.task.result(raw, own.geometry), logits=raw, geometry=own.geometry)
-            for raw, own in zip(logits, results, strict=True)
-        ]
+            return beside(answer, answer)
+        frozen = [self._result(raw, own.geometry, False) for raw, own in zip(logits, results, strict=True)]
         self.history.compared(len(results), sum(map(self.task.differ, results, frozen)))
-        return dataclasses.replace(answer, frozen=frozen[0] if single else stacked(frozen, logits))
+        return beside(answer, frozen[0] if single else stacked(frozen, logits))
 
     def observe(self, frame: Any, *, wait: bool = False) -> None:
         """Learn from a frame that the host answers itself. It returns at once, unless told to `wait`.
@@ -302,5 +305,7 @@ class Camera:
             self._served = method.engine.plan.trainable, method.values, method.statistics
 
     def _sample(self) -> dict[str, int]:
-        usage = self._runtime.ceiling.usage()
+        if (now := time.monotonic()) > self._usage[0] + _SAMPLE_SECONDS:
+            self._usage = now, self._runtime.ceiling.usage()
+        usage = self._usage[1]
         return {"resident_bytes": usage.resident_bytes, "peak_bytes": usage.peak_bytes, "updates": self.context.updates}

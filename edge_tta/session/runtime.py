@@ -45,6 +45,7 @@ class Runtime:
         self.info, self.task, self.method, self.options = model.info, task, method, options
         self.ceiling, self.ledger, self.scheduler = ceiling, ledger, scheduler
         needs = replace(method.checked_needs(model.info, options), background=background, cameras=cameras)
+        needs = replace(needs, screen=task.screen if method.screens else None)
         self.governor = Governor(model, needs, threads, ceiling, ledger)
         self.cameras: list[Camera] = []  # those that hold memory under the plan
         self.frames = 0  # of all cameras

@@ -13,6 +13,7 @@ import numpy as np
 
 from edge_tta_runtime.errors import InputError
 from edge_tta_runtime.info import Array, ModelInfo
+from edge_tta_runtime.screened import Screen
 
 from ..preprocess.geometry import Box, Geometry
 from .prediction import Prediction
@@ -101,6 +102,11 @@ class Task(ABC):
     def count_classes(cls, info: ModelInfo) -> int:
         """How many class names the model needs. Raises `InputError` if its output does not suit this task."""
         return 0
+
+    @property
+    def screen(self) -> Screen | None:
+        """The only rows of `logits` that `result` reads. With one, `result` must take `Screened` logits too."""
+        return None
 
     @property
     def result_bytes(self) -> int:

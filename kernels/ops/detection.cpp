@@ -1,4 +1,4 @@
-// Decoding a detector's output: each candidate's best score, and non-maximum suppression.
+// Decoding a detector's output: which candidates pass, each one's best score, and non-maximum suppression.
 #include <algorithm>
 #include <limits>
 
@@ -24,6 +24,20 @@ void row_maxima(Tensor scores, Tensor gate, float bar, Tensor best) {
     for_vectors(columns, LAMBDA(Index c, Index n) { top = vmax(top, first_lanes(load(row + c, n), n, top)); });
     best.floats()[r] = max_lanes(top);
   }
+}
+
+// The rows of `scores` in which any is not under `bar`. That takes in NaN.
+std::vector<Index> rows_reaching(Tensor scores, float bar) {
+  scores.check("scores", kFloat, kRead, {-1, -1});
+  const float* values = scores.floats();
+  std::vector<Index> rows;
+  for_vectors(scores.size(), LAMBDA(Index i, Index n) {
+    for (uint32_t bits = ~greater_bits(splat(bar), load(values + i, n)) & ((1u << n) - 1); bits; bits &= bits - 1) {
+      const Index row = (i + __builtin_ctz(bits)) / scores.shape[1];
+      if (rows.empty() || rows.back() != row) rows.push_back(row);
+    }
+  });
+  return rows;
 }
 
 // Greedy suppression of boxes (left, top, right, bottom) that come best first. A box goes if its intersection over

@@ -39,16 +39,27 @@ Kernel max_pool(Threads pool, Tensor x, Tensor out, Tensor winners, Window windo
     const Reals from = x.reals(), to = out.reals();
     uint8_t* taps = winners.bytes();
     for_pixels(*pool, window, passes, x.shape, out.shape, [=](Index input, Index output, const Hit* hits, Index count) {
-      for_vectors(channels, LAMBDA(Index c, Index n) {
+      Index done = 0;
+      with_type(from + input, LAMBDA(Reals values) {  // each maximum waits for the one before, so four are kept going
+        for (; !taps && done + 4 * kLanes <= channels; done += 4 * kLanes) {
+          Vec best[4] = {splat(-INFINITY), splat(-INFINITY), splat(-INFINITY), splat(-INFINITY)};
+          for (Index h = 0; h < count; ++h) {
+            UNROLL
+            for (int v = 0; v < 4; ++v) best[v] = vmax(values.get(hits[h].pixel * channels + done + v * kLanes), best[v]);
+          }
+          UNROLL
+          for (int v = 0; v < 4; ++v) to.set(output + done + v * kLanes, best[v]);
+        }
+      });
+      for_vectors(channels - done, LAMBDA(Index c, Index n) {
         Vec best = splat(-INFINITY);
         Ints tap{};
-        for (Index h = 0; !taps && h < count; ++h) best = vmax(from.get(input + hits[h].pixel * channels + c, n), best);
-        for (Index h = 0; taps && h < count; ++h) {
-          const Vec v = from.get(input + hits[h].pixel * channels + c, n);
+        for (Index h = 0; h < count; ++h) {
+          const Vec v = from.get(input + hits[h].pixel * channels + done + c, n);
           tap = v > best ? int32_t(hits[h].tap) - Ints{} : tap;
           best = vmax(v, best);
         }
-        to.set(output + c, best, n);
+        to.set(output + done + c, best, n);
         if (taps) store(taps + output + c, narrow(tap), n);
       });
     });

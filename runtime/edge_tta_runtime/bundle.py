@@ -99,6 +99,9 @@ class _Engine(GraphEngine):
     def predict(self, *arguments: Any, **settings: Any) -> Any:
         return self._checked(super().predict(*arguments, **settings))
 
+    def serve(self, *arguments: Any, **settings: Any) -> Any:
+        return self._checked(super().serve(*arguments, **settings))
+
     def forward(self, *arguments: Any, **settings: Any) -> Any:
         return self._checked(super().forward(*arguments, **settings))
 

@@ -13,6 +13,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from .info import Array, ModelInfo, Parameter
 from .native import kernels
+from .screened import Logits, Screen
 
 Batch = Mapping[str, Array]  # by input or output name; every array has a leading frame axis
 Level = Literal["gradients", "statistics", "frozen"]
@@ -69,6 +70,7 @@ class Needs:
     cameras: int = 1  # each has its own values, frames and `extra_bytes`; one learning job runs at a time
     job_bytes: int = 0  # what a learning job holds besides, whichever camera it is for
     prepared: str = ""  # the prefix of the `info.prepared` arrays that it reads
+    screen: Screen | None = None  # the rows that `serve` must give; only if nothing but norms is trained
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,7 @@ class Plan:
     background: bool = False  # a learning pass and a prediction may run at the same time
     parts: Mapping[str, int] = field(default_factory=dict)  # planned bytes by use
     summary: str = ""
+    screen: Screen | None = None
 
     @property
     def planned_bytes(self) -> int:
@@ -114,6 +117,9 @@ class Engine(Protocol):
 
     def predict(self, inputs: Batch, values: Array, statistics: Statistics) -> dict[str, Array]:
         """Plain inference with fixed statistics, on any number of frames. Calls from two threads take turns."""
+
+    def serve(self, inputs: Batch, values: Array, statistics: Statistics) -> Logits:
+        """The logits of `predict`. Under `plan.screen` they may be `Screened`, and then `inputs` must never change."""
 
     def forward(
         self,

@@ -70,7 +70,7 @@ def ladder(model: Model, needs: Needs) -> Iterator[Plan]:
 
 def _plans(info: ModelInfo, needs: Needs, droppings: tuple[bool, ...]) -> Iterator[Plan]:
     wanted = Plan(needs.level, needs.batch, needs.trainable, needs.outputs, needs.recordings, needs.storage, needs.bf16)
-    wanted = replace(wanted, background=needs.background)
+    wanted = replace(wanted, background=needs.background, screen=needs.screen)
     if needs.level == "gradients" and needs.trainable:
         yield from _learning_plans(info, needs, wanted, droppings)
     plain = replace(wanted, level="statistics", recordings=1, storage=Storage())

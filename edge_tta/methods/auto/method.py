@@ -11,6 +11,7 @@ import numpy as np
 
 from edge_tta_runtime.engine import Batch, Engine, Needs, Statistics, Storage
 from edge_tta_runtime.info import Array, ModelInfo
+from edge_tta_runtime.screened import Logits, is_finite, joined
 
 from ... import tasks
 from ..base import Context, Method
@@ -31,6 +32,7 @@ _LOOKAHEAD = 8  # frames of a batch that are answered together
 
 class Auto(Method):
     name = "auto"
+    screens = True
     config: ClassVar[Config] = Config()
 
     @dataclass(frozen=True)
@@ -80,12 +82,12 @@ class Auto(Method):
         self._varied = VariedStream(self, self.config, self._news) if self.task.self_taught else None
         self._parts: list[FixedCamera | VariedStream] = [part for part in (self._fixed, self._varied) if part]
 
-    def __call__(self, inputs: Batch) -> Array:
+    def __call__(self, inputs: Batch) -> Logits:
         frames = _Frames(self.engine, inputs)
         logits, self.adapted = zip(*(self._answer(frames, index) for index in range(count(inputs))), strict=True)
-        return logits[0] if len(logits) == 1 else np.concatenate(logits)
+        return joined(logits)
 
-    def _answer(self, frames: _Frames, index: int) -> tuple[Array, bool]:
+    def _answer(self, frames: _Frames, index: int) -> tuple[Logits, bool]:
         frame, fixed, varied = frames.one(index), self._fixed, self._varied
         seen = glance(frame, self.engine.info)
         is_sound = self._news.is_sound(seen)
@@ -97,7 +99,7 @@ class Auto(Method):
         elif varied:
             weights = varied.weights(seen, is_sound, fixed is not None and fixed.is_watching)
         logits = frames.logits(index, weights or self.frozen)
-        if weights is not None and not np.isfinite(logits).all():
+        if weights is not None and not is_finite(logits[0]):
             weights, logits = None, frames.logits(index, self.frozen)
         if not seen.fault:
             self.values, self.statistics = weights or self.frozen
@@ -105,7 +107,7 @@ class Auto(Method):
         if fixed:
             fixed.learn(next(iter(frame.values()))[0], logits[0])
         if varied:
-            varied.learn(frame, seen, logits[0], weights is not None)
+            varied.learn(frame, seen, np.asarray(logits[0]), weights is not None)
         return logits, weights is not None
 
     def conditions(self) -> list[tuple[str, Array, Statistics]]:
@@ -136,8 +138,8 @@ class _Frames:
     def one(self, index: int) -> Batch:
         return take(self._inputs, slice(index, index + 1))
 
-    def logits(self, index: int, weights: Weights) -> Array:
+    def logits(self, index: int, weights: Weights) -> Logits:
         if index >= self._end or weights is not self._weights:
             self._start, self._end, self._weights = index, index + _LOOKAHEAD, weights
-            self._logits = self._engine.predict(take(self._inputs, slice(self._start, self._end)), *weights)["logits"]
+            self._logits = self._engine.serve(take(self._inputs, slice(self._start, self._end)), *weights)
         return self._logits[index - self._start : index - self._start + 1]

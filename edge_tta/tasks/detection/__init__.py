@@ -11,6 +11,7 @@ import numpy as np
 
 from edge_tta_runtime.errors import InputError
 from edge_tta_runtime.info import Array, ModelInfo
+from edge_tta_runtime.screened import Screen, Screened
 
 from ...preprocess.geometry import Geometry
 from ..base import Overlay, Settings, Task, rounded
@@ -37,6 +38,7 @@ class Detection(Task):
     def __init__(self, info: ModelInfo, settings: Settings) -> None:
         super().__init__(info, settings)
         self.head = self._read_head(info)
+        self._threshold = boxes.THRESHOLD if settings.threshold is None else settings.threshold
         self._most = min(settings.top_k or boxes.MAX_BOXES, boxes.MAX_CANDIDATES)
 
     @classmethod
@@ -69,14 +71,23 @@ class Detection(Task):
         return len(range(head.box_values, info.outputs["logits"][1])[SCORINGS[head.scoring].named])
 
     @property
+    def screen(self) -> Screen | None:
+        if type(self).result is not Detection.result:
+            return None
+        # Methods decode at the default threshold, whatever the user's is.
+        least = min(self._threshold, boxes.THRESHOLD)
+        return SCORINGS[self.head.scoring].screen(self.head.box_values, self.shape[1], least)
+
+    @property
     def result_bytes(self) -> int:
         softmax_bytes = 4 * math.prod(self.shape) * self.head.scoring.startswith("background")
         box_bytes = 1024 * self._most  # as arrays, as a record and as its text
-        return super().result_bytes + boxes.working_bytes(*self.shape) + softmax_bytes + box_bytes
+        # Until its logits are read, a screened result holds the frame in their place.
+        frame_bytes = 2 * max(self.info.frame_bytes - 4 * math.prod(self.shape), 0)
+        return super().result_bytes + boxes.working_bytes(*self.shape) + softmax_bytes + box_bytes + frame_bytes
 
-    def result(self, logits: Array, geometry: Geometry) -> Result:
-        threshold = boxes.THRESHOLD if self.settings.threshold is None else self.settings.threshold
-        found = boxes.decode(self.head, logits, threshold, self.settings.iou, self._most, self.wanted)
+    def result(self, logits: Array | Screened, geometry: Geometry) -> Result:
+        found = boxes.decode(self.head, logits, self._threshold, self.settings.iou, self._most, self.wanted)
         found = found._replace(corners=geometry.to_frame(found.corners, self.head.size)).with_area()
         return Result(
             confidence=float(found.scores.max(initial=0)),

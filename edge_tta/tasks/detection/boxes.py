@@ -8,6 +8,7 @@ import numpy as np
 
 from edge_tta_runtime.info import Array
 from edge_tta_runtime.native import kernels
+from edge_tta_runtime.screened import Screened
 
 from .heads import Head
 from .scoring import SCORINGS
@@ -47,18 +48,19 @@ def best(scores: Array, most: int) -> Array:
 
 def working_bytes(rows: int, width: int) -> int:
     """The most that `decode` holds besides its input."""
-    return 32 * rows + 256 * MAX_CANDIDATES + 48 * min(rows, _CHUNK) * width
+    return 40 * rows + 256 * MAX_CANDIDATES + 48 * min(rows, _CHUNK) * width
 
 
 def decode(
     head: Head,
-    logits: Array,
+    logits: Array | Screened,
     threshold: float = THRESHOLD,
     iou: float | None = None,
     most: int = MAX_BOXES,
     wanted: Array | None = None,
 ) -> Boxes:
     """One frame's boxes, in the input's pixels. `iou` of None is the head's own way; `wanted` lists classes."""
+    numbers, logits = (logits.rows, logits.values) if isinstance(logits, Screened) else (np.arange(len(logits)), logits)
     scoring, values = SCORINGS[head.scoring], logits[:, head.box_values :]
     passed, tops = scoring.over(values, threshold)
     passed = passed[best(tops, len(tops))]
@@ -77,8 +79,8 @@ def decode(
     corners = np.empty((len(rows), 4), np.float32)
     for start in range(0, len(rows), _CHUNK):
         some = rows[start : start + _CHUNK]
-        corners[start : start + _CHUNK] = head.boxes(head.code(logits[some, : head.box_values]), some)
-    return select(head, Boxes(corners, scores, ids, rows), iou, most)
+        corners[start : start + _CHUNK] = head.boxes(head.code(logits[some, : head.box_values]), numbers[some])
+    return select(head, Boxes(corners, scores, ids, numbers[rows]), iou, most)
 
 
 def select(head: Head, candidates: Boxes, iou: float | None = None, most: int = MAX_BOXES) -> Boxes:

@@ -11,6 +11,7 @@ import numpy as np
 
 from edge_tta_runtime.info import Array
 from edge_tta_runtime.native import kernels
+from edge_tta_runtime.screened import Screen
 
 from ..prediction import Independent, Prediction, sigmoid
 
@@ -19,7 +20,8 @@ _NEARLY = 1e-9  # keeps a probability's logarithm, and its complement's, finite
 
 def _row_maxima(values: Array, gate: Array | None = None, bar: float = 0) -> Array:
     best = np.empty(len(values), np.float32)
-    kernels.row_maxima(values, gate, bar, best)
+    if len(values):
+        kernels.row_maxima(values, gate, bar, best)
     return best
 
 
@@ -38,6 +40,10 @@ class Sigmoids:
         best = _row_maxima(values)
         rows = np.flatnonzero(best > _logit(threshold))
         return rows, sigmoid(best[rows])
+
+    def screen(self, first: int, width: int, threshold: float) -> Screen | None:
+        """What every row does that is over the threshold, where these numbers start at column `first`."""
+        return Screen(first, width, _logit(threshold))
 
     def scores(self, values: Array) -> Array:
         """For every named class."""
@@ -71,6 +77,9 @@ class Objectness(Sigmoids):
         scores = sigmoid(values[rows, 0]) * sigmoid(best[rows])
         return rows[scores > threshold], scores[scores > threshold]
 
+    def screen(self, first: int, width: int, threshold: float) -> Screen | None:
+        return super().screen(first, first + 1, threshold)
+
     def scores(self, values: Array) -> Array:
         return sigmoid(values[:, :1]) * sigmoid(values[:, 1:])
 
@@ -93,6 +102,9 @@ class Softmax(Sigmoids):
         best = _row_maxima(self.scores(values))
         rows = np.flatnonzero(best > threshold)
         return rows, best[rows]
+
+    def screen(self, first: int, width: int, threshold: float) -> Screen | None:
+        return None
 
     def scores(self, values: Array) -> Array:
         with np.errstate(invalid="ignore"):  # a row that is not finite passes no threshold

@@ -23,10 +23,10 @@ from .repeats import link_repeats
 from .schedule import Layout, Schedule
 from .slices import Slice, input_roles, sides
 from .sums import bind_sum
+from .weights import some_outputs
 from .workspace import Workspace
 
 Step = Callable[[], None]
-_Places = tuple[tuple[str, int], ...]  # the address of each external buffer
 _PLACES_KEPT = 3
 DROP_AFTER_BYTES = 2 << 20  # of weights read since their pages were last returned
 _SHARED_SCRATCH_BYTES = 1 << 18  # per-channel tables and partial sums, and a weight gradient's blocks
@@ -81,30 +81,36 @@ class Program:
     def __init__(self, schedule: Schedule, layout: Layout, space: Workspace, frames: int) -> None:
         self.schedule, self._layout, self._space, self.frames, self._pool = schedule, layout, space, frames, space.pool
         self._external: Mapping[str, Array] = {}
-        self._places: _Places = ()
-        self._bound: dict[_Places, dict[int, list[Step]]] = {}
         self._repeats = link_repeats(schedule.forward, schedule.buffers, space.array) if frames == 1 else {}
         # Binding once, to stand-ins whose pages are never touched, finds a malformed op now rather than in a pass.
-        stand_ins = {name: np.empty((frames, schedule.buffers[name].size), np.float32) for name in schedule.external}
-        with self.attached(stand_ins):
-            self.forward, self.backward = list(self._steps(schedule.forward)), list(self._steps(schedule.backward))
+        early, late = schedule.screening[:2] if schedule.screening else (schedule.forward, [])
+        with self.attached(self.stand_ins()):
+            self.forward, self.late, self.backward = (
+                list(self._steps(ops)) for ops in (early, late, schedule.backward)
+            )
         if schedule.serving:  # a learning pass keeps its steps, so that it can be cut short between them
-            self.forward = list(_joined(self.forward))
+            self.forward, self.late = list(_joined(self.forward)), list(_joined(self.late))
         self.inputs, self.outputs, self.seeds = (
             {name: self.flat(buffer) for name, buffer in ends.items() if buffer not in schedule.external}
             for ends in (schedule.inputs, schedule.outputs, schedule.seeds)
         )
         self.saved_bytes = schedule.bytes_by_layer(layout)
 
+    def stand_ins(self) -> dict[str, Array]:
+        """For the external buffers."""
+        return {name: np.empty(self.shape(name), self.schedule.dtype(name, False)) for name in self.schedule.external}
+
+    def shape(self, name: str) -> tuple[int, int]:
+        return self.frames, self.schedule.buffers[name].size
+
     @contextlib.contextmanager
     def attached(self, external: Mapping[str, Array]) -> Iterator[None]:
-        """Lends it contiguous float32 arrays as the schedule's external buffers. Steps on them run only within."""
-        self._external = {name: _borrowed(array) for name, array in external.items() if name in self.schedule.external}
-        self._places = tuple((name, array.ctypes.data) for name, array in self._external.items())
+        """Lends it contiguous arrays as the schedule's external buffers. Steps on them run only within."""
+        self._external = external
         try:
             yield
         finally:
-            self._external, self._places = {}, ()
+            self._external = {}
 
     def _steps(self, ops: Sequence[Op]) -> Iterator[Step]:
         release, read_bytes = self._space.release, 0
@@ -115,21 +121,20 @@ class Program:
                 read_bytes = 0
             read_bytes += size
             steps = self.bind(op)
-            if self.schedule.external.intersection((*op.reads(), *op.outputs.values())):
-                steps = [
-                    functools.partial(Program._run_attached, weakref.proxy(self), op)
-                ]  # no cycle may hold the arena
+            if names := self.schedule.external.intersection((*op.reads(), *op.outputs.values())):
+                # No cycle may hold the arena.
+                steps = [functools.partial(Program._run_attached, weakref.proxy(self), op, names, {})]
             yield from steps
-        if release:
+        if release and ops:
             yield release
 
-    def _run_attached(self, op: Op) -> None:
+    def _run_attached(self, op: Op, names: Iterable[str], bound: dict[tuple[int, ...], list[Step]]) -> None:
         """Runs an op on the caller's arrays. Those mostly lie where an earlier pass's did, so its binding is kept."""
-        bound = self._bound.pop(self._places, {})
-        self._bound = {**dict(list(self._bound.items())[1 - _PLACES_KEPT :]), self._places: bound}
-        if id(op) not in bound:
-            bound[id(op)] = self.bind(op)
-        for step in bound[id(op)]:
+        places = tuple(self._external[name].__array_interface__["data"][0] for name in names)
+        bound[places] = steps = bound.pop(places, None) or self.bind(op)
+        if len(bound) > _PLACES_KEPT:
+            del bound[next(iter(bound))]
+        for step in steps:
             step()
 
     def bind(self, op: Op) -> list[Step]:
@@ -138,9 +143,9 @@ class Program:
     def flat(self, name: str) -> Array:
         if name not in self.schedule.buffers:
             return self._space.array(name).reshape(1, -1)
-        shape = (self.frames, self.schedule.buffers[name].size)
+        shape = self.shape(name)
         if name in self.schedule.external:
-            return self._external[name].reshape(shape)
+            return _borrowed(self._external[name]).reshape(shape)
         return np.ndarray(
             shape, self.schedule.dtype(name, self._layout.bf16), self._space.arena, self._layout.offsets[name]
         )
@@ -169,7 +174,7 @@ class Program:
     def _rows(self, name: str) -> tuple[int, int]:
         return rows_of(self.schedule.buffers[name].size)
 
-    def _pixels(self, op: Op, role: str, shape: Sequence[int]) -> Array | None:
+    def pixels(self, op: Op, role: str, shape: Sequence[int]) -> Any:
         name = op.inputs.get(role) or op.outputs.get(role)
         if name is None:
             return None
@@ -178,19 +183,34 @@ class Program:
         steps = [step * flat.itemsize for step in (flat.shape[1], width * pitch, pitch, 1)]
         return np.ndarray((self.frames, height, width, channels), flat.dtype, flat, offset * flat.itemsize, steps)
 
+    def _operands(self, op: Op) -> tuple[Array, list[Array | None]]:
+        """A convolution's weights; and their scale, its bias, and its norm's four vectors."""
+        statistics = self._space.prior(op.attrs["norm"]) if "norm" in op.attrs else (None, None)
+        return self._space.weights(op), [*self._arrays(op, "weight_scale bias scale shift"), *statistics]
+
     def _convolve(self, op: Op, weights: Array, vectors: Sequence[Array | None]) -> Step:
         source, target = sides(op)
-        x = [self._pixels(op, role, source) for role in input_roles(op)]
-        after = self._pixels(op, "residual", target), _activation(op), op.attrs.get("residual_last", False)
-        epilogue = kernels.Epilogue(*vectors, op.attrs.get("eps", 0), *after, self._repeats.get(id(op)))
-        rest = self._pixels(op, "out", target), _window(op), _is_transposed(op), epilogue
+        x = [self.pixels(op, role, source) for role in input_roles(op)]
+        after = self.pixels(op, "residual", target), _activation(op), op.attrs.get("residual_last", False)
+        epilogue = kernels.Epilogue(*vectors[1:], op.attrs.get("eps", 0), *after, self._repeats.get(id(op)))
+        rest = self.pixels(op, "out", target), _window(op), _is_transposed(op), epilogue
         if weights.ndim == 2:
             return kernels.depthwise(self._pool, *x, weights, *rest)
-        return kernels.conv(self._pool, x, weights, *self._arrays(op, "weight_scale"), *rest)
+        return kernels.conv(self._pool, x, weights, vectors[0], *rest)
+
+    def bind_unpadded(self, op: Op, x: Array, out: Array) -> Step:
+        """A convolution, on these arrays in place of its buffers."""
+        weights, (weight_scale, *vectors) = self._operands(op)
+        epilogue = kernels.Epilogue(*vectors, op.attrs.get("eps", 0), None, _activation(op))
+        window = kernels.Window(op.attrs["kernel"], (1, 1), (1, 1), (0, 0))
+        return kernels.conv(self._pool, [x], weights, weight_scale, out, window, False, epilogue)
 
     def _bind_conv(self, op: Op) -> Iterable[Step]:
-        statistics = self._space.prior(op.attrs["norm"]) if "norm" in op.attrs else (None, None)
-        yield self._convolve(op, self._space.weights(op), [*self._arrays(op, "bias scale shift"), *statistics])
+        weights, vectors = self._operands(op)
+        if channels := op.attrs.get("channels"):
+            weights = some_outputs(weights, channels)
+            vectors = [None if vector is None else vector[channels] for vector in vectors]
+        yield self._convolve(op, weights, vectors)
 
     def _bind_conv_backward(self, op: Op) -> Iterable[Step]:
         weights = self._space.weights(op)
@@ -201,7 +221,7 @@ class Program:
             )
             yield kernels.transpose_weights(self._pool, weights, transposed_weights)
             weights = transposed_weights
-        yield self._convolve(op, weights, [None] * 5)
+        yield self._convolve(op, weights, [*self._arrays(op, "weight_scale"), *[None] * 5])
 
     def _bind_weight_gradient(self, op: Op) -> Iterable[Step]:
         pair = self._tensors(op, "x", op.attrs["from"]) + self._tensors(op, "gradient", op.attrs["to"])

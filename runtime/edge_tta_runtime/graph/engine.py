@@ -7,6 +7,7 @@ import math
 import mmap
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -17,14 +18,17 @@ from ..errors import EdgeTTAError
 from ..info import Array, ModelInfo
 from ..native import kernels
 from ..packing import fit_keep
+from ..screened import Logits, Screened
 from . import segments
 from .binding import DROP_AFTER_BYTES, Program, Step, scratch_bytes
 from .ir import Graph
+from .patches import Screener, patch_bytes
 from .schedule import Layout, Schedule
 from .workspace import HUGE_PAGE, Recycler, Workspace, mapped_names
 
 _BYTES_PER_OP = 7000  # of Python and C++ objects, once it is scheduled and bound
 _PROGRAMS_KEPT = 3
+_EAGER_FRAMES = 32  # for which all rows are computed at once, after a caller has asked for them
 
 
 class GraphModel:
@@ -42,11 +46,14 @@ class GraphModel:
     def schedule(self, plan: Plan, kind: str) -> Schedule:
         """`kind` is `serve`, `measure` (batch statistics, nothing saved) or `record`."""
         trainable = tuple(parameter.name for parameter in plan.trainable) if kind == "record" else ()
-        key = plan.outputs, trainable, kind == "serve"
+        screen = (self.info.outputs["logits"][-1], plan.screen) if plan.screen and kind == "serve" else None
+        key = plan.outputs, trainable, kind == "serve", screen
         if key not in self._schedules:
             if trainable:  # a planner tries several depths, of which only the last is of further use
                 self._schedules = {other: known for other, known in self._schedules.items() if not other[1]}
-            self._schedules[key] = Schedule(self.graph, self.arrays, plan.outputs, set(trainable), serving=key[2])
+            self._schedules[key] = Schedule(
+                self.graph, self.arrays, plan.outputs, set(trainable), serving=key[2], screen=screen
+            )
         return self._schedules[key]
 
     def layouts(self, plan: Plan) -> dict[str, Layout]:
@@ -94,6 +101,8 @@ class GraphModel:
         scratch = {kind: self._scratch_bytes(self.schedule(plan, kind), layout) for kind, layout in layouts.items()}
         pools = scratch.pop("serve") + max(scratch.values(), default=0)
         working = arenas - saved + sum(outputs) + threads * pools
+        if screening := self.schedule(plan, "serve").screening:
+            working += patch_bytes(screening)
         working += plan.recordings * plan.batch * self.info.frame_bytes if plan.recompute else 0
         return {"libraries": libraries, "weights": weights, "working": working, "saved": saved}
 
@@ -120,6 +129,8 @@ class GraphEngine:
         layout = layouts.pop("serve")
         self._spaces = {"serve": workspace(layout.peak_bytes, kernels.Pool(threads))}
         self._serve = Program(model.schedule(plan, "serve"), layout, self._spaces["serve"], 1)
+        screening, self._eager = self._serve.schedule.screening, 0
+        self._screener = Screener(self._serve, screening, plan.screen) if screening and plan.screen else None
         self._serving = threading.Lock()  # a learning job may predict too, and there is one arena for that
         pool = kernels.Pool(threads)
         for slot in range(plan.recordings if layouts else 0):
@@ -138,12 +149,23 @@ class GraphEngine:
                 raise EdgeTTAError("the engine was closed")
             step()
 
+    def _begin(self, program: Program, inputs: Batch, frames: slice, outputs: Mapping[str, Array]) -> dict[str, Array]:
+        """Feeds the program, and returns the caller's arrays that are to be attached to it."""
+        external = {program.schedule.outputs[name]: array[frames] for name, array in outputs.items()}
+        for name, buffer in program.schedule.inputs.items():
+            if name in program.inputs:
+                program.inputs[name][:] = inputs[name][frames].reshape(program.frames, -1)
+            else:
+                external[buffer] = np.ascontiguousarray(inputs[name][frames], np.uint8).reshape(program.shape(buffer))
+        return external
+
     def _execute(self, program: Program, inputs: Batch, frames: slice, outputs: Mapping[str, Array]) -> None:
-        for name, buffer in program.inputs.items():
-            buffer[:] = inputs[name][frames].reshape(buffer.shape)
-        ends = program.schedule.outputs
-        with program.attached({ends[name]: array[frames] for name, array in outputs.items()}):
+        with program.attached(self._begin(program, inputs, frames, outputs)):
             self._run(program.forward)
+            self._finish(program, frames, outputs)
+
+    def _finish(self, program: Program, frames: slice, outputs: Mapping[str, Array]) -> None:
+        self._run(program.late)
         for name, buffer in program.outputs.items():
             outputs[name][frames] = buffer.reshape(-1, *outputs[name].shape[1:])
 
@@ -163,6 +185,34 @@ class GraphEngine:
             for frame in range(len(inputs[self.info.inputs[0].name])):
                 self._execute(self._serve, inputs, slice(frame, frame + 1), outputs)
         return outputs
+
+    def serve(self, inputs: Batch, values: Array, statistics: Statistics) -> Logits:
+        if self._screener is None:
+            return self.predict(inputs, values, statistics)["logits"]
+        places = range(len(inputs[self.info.inputs[0].name]))
+        frames = ({name: array[place : place + 1] for name, array in inputs.items()} for place in places)
+        return [self._screened(self._screener, frame, values, statistics) for frame in frames]
+
+    def _screened(self, screener: Screener, frame: Batch, values: Array, statistics: Statistics) -> Screened:
+        """The same rows and values, whether or not the rest is computed with them."""
+        with self._serving:
+            program, self._eager = self._serve, max(self._eager - 1, 0)
+            outputs = self._empty_outputs(frame) if self._eager else {}
+            self._spaces["serve"].load(values, statistics)
+            with program.attached(self._begin(program, frame, slice(None), outputs)):
+                self._run(program.forward)
+                found = screener()
+                if outputs:
+                    self._finish(program, slice(None), outputs)
+
+        def whole() -> Array:
+            self._eager = _EAGER_FRAMES
+            if not outputs:
+                engine = self._model.open(replace(self.plan, level="frozen"), 1) if self._closed else self
+                outputs.update(engine.predict(frame, values, statistics))
+            return outputs["logits"][0]
+
+        return Screened(*found, whole)
 
     def _fitted(self, schedule: Schedule, frames: int, keep: Mapping[str, float] | None, room: int) -> Layout:
         """The layout with the largest common factor on `keep` that the arena has room for."""
@@ -264,4 +314,5 @@ class GraphEngine:
         self._closed = True
         self._spaces, self._programs, self._recyclers = {}, {}, {}
         self.__dict__.pop("_serve", None)
+        self._screener = None
         self._model.release()

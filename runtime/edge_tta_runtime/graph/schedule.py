@@ -11,16 +11,18 @@ import numpy as np
 from ..engine import Storage
 from ..info import Array
 from ..native import kernels
-from . import arena, weights
+from ..screened import Screen
+from . import arena, screening, weights
 from .arena import Life
 from .fusion import fuse
 from .gradients import Saved, Tape, gradient_name
-from .ir import Graph, Op, leading_to
+from .ir import Buffer, Graph, Op, leading_to
 from .ops import SPECS, Kind
 from .slices import elide_copies
 
 _BF16_SIZE = 4096  # smaller buffers stay in 32 bits: they cost little, and include every pooled feature
 _EXTERNAL_SIZE = 1 << 16  # a larger output costs more to copy than the ops that write it cost to bind anew
+_EXTERNAL_IMAGE = 4 * _EXTERNAL_SIZE
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,9 @@ class Schedule:
         trainable: Collection[str] = (),
         *,
         serving: bool = False,
+        screen: tuple[int, Screen] | None = None,
     ) -> None:
+        """`screen` comes with the length of a row of the logits."""
         self.inputs = graph.inputs
         self.outputs = {name: graph.outputs[name] for name in outputs}
         ends = list(self.outputs.values())
@@ -54,7 +58,11 @@ class Schedule:
         self.forward, self.backward = (
             elide_copies(ops, self.buffers, arrays, ends) for ops in (tape.forward, tape.backward)
         )
-        self.serving = serving
+        self.serving, logits = serving, self.outputs.get("logits", "")
+        self.screening = screening.split(self.forward, arrays, ends, logits, *screen) if screen else None
+        if screen and self.screening:
+            self.forward, count = [*self.screening.early, *self.screening.late], screen[1].end - screen[1].first
+            self.buffers[screening.SCORES] = Buffer(self.buffers[logits].size // screen[0] * count, "float32")
         self.seeds = {
             name: gradient_name(end) for name, end in self.outputs.items() if gradient_name(end) in self.buffers
         }
@@ -66,6 +74,11 @@ class Schedule:
         } - set(graph.inputs.values())
         if len(set(ends)) < len(ends):  # one buffer cannot be two of the caller's arrays
             self.external = set()
+        if serving:  # nor is a large image
+            sizes = {name: self.buffers[name] for name in graph.inputs.values()}
+            self.external |= {
+                name for name, (size, kind) in sizes.items() if kind == "uint8" and size > _EXTERNAL_IMAGE
+            }
         self.transposed_weights: dict[str, tuple[int, ...]] = {}  # channels swapped, alive for one op
         self._transposed_bytes: dict[str, int] = {}
         for index, op in enumerate(self.backward):

@@ -44,16 +44,19 @@ def time_ops(
         found = []
         for name, program in engine.programs().items():
             schedule = program.schedule
-            ops = [("serve" if name == "serve" else "forward", op) for op in schedule.forward]
+            forward = schedule.screening.early if schedule.screening else schedule.forward
+            ops = [("serve" if name == "serve" else "forward", op) for op in forward]
             ops += [("backward", op) for op in schedule.backward]
-            shapes = {buffer: (program.frames, schedule.buffers[buffer].size) for buffer in schedule.external}
-            with program.attached({buffer: np.full(shape, _SEED, np.float32) for buffer, shape in shapes.items()}):
+            external, images = program.stand_ins(), {buffer: frame[key] for key, buffer in schedule.inputs.items()}
+            for name, array in external.items():
+                array[:] = images[name].reshape(1, -1) if name in images else _SEED
+            with program.attached(external):
                 bound, seconds = [program.bind(op) for _, op in ops], np.zeros((runs, len(ops)))
                 for run in range(runs):
                     for key, buffer in program.inputs.items():
                         buffer[:] = frame[key].reshape(1, -1)
                     for index, steps in enumerate(bound):
-                        if index == len(schedule.forward):
+                        if index == len(forward):
                             for seed in program.seeds.values():
                                 seed[:] = _SEED
                         start = clock()

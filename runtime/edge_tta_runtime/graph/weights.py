@@ -45,6 +45,14 @@ def pack(weights: Array, groups: int, transposed: bool = False) -> Array:
     )
 
 
+def some_outputs(packed: Array, channels: list[int]) -> Array:
+    """The packed weights of an ungrouped layer, for only these of its output channels."""
+    _, _, taps, words, _ = packed.shape
+    columns = packed.view(np.float32)[0].transpose(0, 3, 1, 2)[np.divmod(channels, PANEL)]
+    panels = _padded(columns, 0, PANEL).reshape(1, -1, PANEL, taps, words)
+    return np.ascontiguousarray(panels.transpose(0, 1, 3, 4, 2)).view(packed.dtype)
+
+
 def transposed_shape(packed: Array, inputs: int, outputs: int) -> tuple[int, ...]:
     """The shape of packed weights once their input and output channels are swapped."""
     groups, _, taps, _, width = packed.shape

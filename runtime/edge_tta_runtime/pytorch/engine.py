@@ -122,6 +122,9 @@ class TorchEngine:
             self._served = values, statistics
             return self._infer(network, inputs, serving_frames(self.plan))
 
+    def serve(self, inputs: Batch, values: Array, statistics: Statistics) -> Array:
+        return self.predict(inputs, values, statistics)["logits"]
+
     def _fitted(self, keep: Mapping[str, float], frames: int, planned_frames: int) -> dict[str, float]:
         """`keep`, scaled down if it would save more than the plan has room for."""
         bits, planned = self.plan.storage

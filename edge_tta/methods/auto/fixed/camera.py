@@ -7,11 +7,13 @@ import zlib
 from collections import deque
 from collections.abc import Mapping
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from edge_tta_runtime.engine import Statistics
 from edge_tta_runtime.info import Array, ModelInfo
+from edge_tta_runtime.screened import is_finite
 
 from ....preprocess.geometry import Geometry
 from ...base import Method
@@ -81,7 +83,7 @@ class FixedCamera:
         radius = max(self._config.radius, distance(condition.signature, condition.clear) / 3)
         return distance(signature, condition.signature) < radius
 
-    def learn(self, image: Array, logits: Array) -> None:
+    def learn(self, image: Array, logits: Any) -> None:
         """From the frame that `weights` was last asked about, and the answer that it got."""
         self._frames += 1
         present, frame = self._nearest, self._recent[-1]
@@ -157,14 +159,14 @@ class FixedCamera:
         condition.clear = condition.signature
         del self._conditions[1 + self._config.remembered :]
 
-    def _keep(self, present: FixedCondition, image: Array, logits: Array) -> None:
+    def _keep(self, present: FixedCondition, image: Array, logits: Any) -> None:
         view, task = self._view, self._method.task
         if view is None:
             return
         view.frames += 1
         if view.frames == _ESTABLISHED:
             self._method.context.event("view", "a fixed view was taken as the clear one")
-        if not view.frames % view.stride and np.isfinite(logits).all():
+        if not view.frames % view.stride and is_finite(logits):
             found = sorted(set(task.found(task.result(logits, Geometry.whole(*image.shape[1::-1])))))
             answer, first = zlib.crc32(repr(found).encode()), self._conditions[0].signature
             # The first minutes of a slow fog or dusk pass for clear, but must not fill the places of better frames.
