@@ -33,6 +33,9 @@ class Engine:
     def predict(self, inputs, values, statistics):
         return {"logits": np.tile(np.float32([0, values.sum(), 1]), (len(inputs["image"]), 1))}
 
+    def serve(self, *arguments):
+        return self.predict(*arguments)["logits"]
+
     def commit(self):
         pass
 

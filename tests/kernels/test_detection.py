@@ -19,6 +19,13 @@ def test_row_maxima_reads_only_its_columns_and_the_rows_that_pass(columns):
     assert np.array_equal(best, np.where(table[:, 4] > -5, table[:, 5:-1].max(axis=1), -np.inf))
 
 
+@pytest.mark.parametrize("columns", [1, 3, 16, 21, 80])
+def test_rows_reach_the_bar_by_any_column_or_by_not_being_numbers(columns):
+    table = RNG.standard_normal((51, columns), np.float32) - 3
+    table[7, -1], table[8, 0], table[50, -1] = np.nan, -1, 5
+    assert kernels.rows_reaching(table, -1) == np.flatnonzero(~(table < -1).all(axis=1)).tolist()
+
+
 @pytest.mark.parametrize(
     ("count", "iou", "most"), [(1, 0.5, 9), (400, 0.45, 400), (400, 0, 400), (400, 1, 33), (9, 0.2, 0)]
 )
