@@ -5,7 +5,8 @@
 
 Each row has a new adapter, which sees 360 clear frames and 300 shifted ones, one at a time. Then 48 more are scored.
 `pets` is scored on its labelled people, `jig` on its parts' classes, and the rest on the frozen model's answers for the
-same frames with no shift. Guests are VOC photographs laid into the view, scored on kinds that it never showed.
+same frames with no shift. Guests are VOC photographs laid into the view, scored on kinds that it never showed: first by
+their own labels, and then by the frozen model's clear answers.
 """
 
 import argparse
@@ -19,7 +20,8 @@ import numpy as np
 
 import edge_tta
 from benchmarks.accuracy.footage import CLIPS, GUESTS, SHIFTED, STAY, Footage, kept
-from edge_tta.evaluation import scores
+from edge_tta.evaluation import box_labels, scores
+from edge_tta.evaluation.box_labels import voc
 from edge_tta.evaluation.box_labels.boxes import COUNTED, Truth
 from edge_tta.methods.auto import Auto
 
@@ -73,11 +75,20 @@ class Trial:
         frames = self.footage.later(shift)
         return (moved(frames[index], story, index, True) for index in indices)
 
-    def _truth(self, index, result, story):
+    def _guests_labels(self, index):
+        parts = []
+        for guest, file, left, top in self.footage.guests((index - SHIFTED) // STAY):
+            labels = voc.read([file.parents[1] / "Annotations" / f"{file.stem}.xml"], file.parent).labels
+            (truth,) = box_labels.numbered(labels, self.labels, (), file)
+            parts.append((truth.boxes * guest.width / labels[0].size[0] + (left, top) * 2, *truth[1:3]))
+        return Truth(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def _truth(self, index, result, story, labelled):
         if self.footage.name == "jig":
             return self.labels.index(self.footage.parts(True)[index].parent.name)
         truth = self.score.stand_in(result)
         if index >= SHIFTED:
+            truth = self._guests_labels(index) if labelled else truth
             strangers = ~np.isin(truth.class_ids, [self.labels.index(name) for name in RESIDENTS])
             return Truth(*(part[strangers] for part in truth[:3]))
         if self.footage.name != "pets" or result.boxes is None:
@@ -88,22 +99,22 @@ class Trial:
         boxes[:, 2:] += boxes[:, :2]
         return Truth(boxes, np.zeros(len(boxes), int), np.full(len(boxes), COUNTED))
 
-    def marks(self, adapter, shift, story, indices):
+    def marks(self, adapter, shift, story, indices, labelled=False):
         """The score, and then its resamples. Blocks of four scored frames are drawn together."""
         for index in indices:
-            if (index, story) not in self._truths:
+            if (index, story, labelled) not in self._truths:
                 result = self.frozen(next(self.later(None, story, [index])))
-                self._truths[index, story] = self._truth(index, result, story)
+                self._truths[index, story, labelled] = self._truth(index, result, story, labelled)
         results = zip(indices, map(adapter, self.later(shift, story, indices)), strict=True)
-        tallies = [self.score.tally(result, self._truths[index, story]) for index, result in results]
+        tallies = [self.score.tally(result, self._truths[index, story, labelled]) for index, result in results]
         units = np.arange(len(indices)) // (4 if indices is SCORED and self.footage.name != "jig" else 1)
         weights = np.random.default_rng(0).exponential(size=(RESAMPLES, len(indices)))[:, units]
         return self.score.pooled(tallies)(np.vstack([np.ones(len(units)), weights]))[:, self.column]
 
-    def frozen_marks(self, shift, story, indices):
+    def frozen_marks(self, shift, story, indices, labelled=False):
         story = story if story in ("nudged", "shaking") else "sudden"
-        name = f"{self.given.bundle.stem}-{self.footage.name}-{shift}-{story}-{indices[0]}"
-        return kept(self.given.cache / f"{name}.npy", lambda: self.marks(self.frozen, shift, story, indices))
+        name = f"{self.given.bundle.stem}-{self.footage.name}-{shift}-{story}-{indices[0]}" + "-labelled" * labelled
+        return kept(self.given.cache / f"{name}.npy", lambda: self.marks(self.frozen, shift, story, indices, labelled))
 
     def taught(self, shift, story):
         """An adapter that has lived through the story."""
@@ -144,9 +155,9 @@ class Trial:
             gain(own, frozen),
             f"{(own - frozen)[0] / (clear - frozen)[0]:.0%}",
         ]
-        if self.has_guests:
-            guests = self.frozen_marks(shift, story, VISITS)
-            cells += [f"guests {guests[0]:.1f}", gain(self.marks(adapter, shift, story, VISITS), guests)]
+        for labelled in (True, False) * self.has_guests:
+            guests = self.frozen_marks(shift, story, VISITS, labelled)
+            cells += [f"guests {guests[0]:.1f}", gain(self.marks(adapter, shift, story, VISITS, labelled), guests)]
         back = sum(adapter(frame).adapted for frame, _ in zip(self.clear(story), range(25), strict=False))
         notes = [f"{event['frame']} {event['kind']}" for event in report["events"]]
         notes += [f"{value:.2f}" for key, value in report["gauges"].items() if key.startswith("rehearsal")]
@@ -178,7 +189,7 @@ def main():
     given.cache.mkdir(parents=True, exist_ok=True)
     changes = {key: ast.literal_eval(value) for key, value in (each.split("=") for each in given.set)}
     Auto.config = dataclasses.replace(Auto.config, **changes)
-    print("clip, shift, story | clear | frozen | auto (95% interval of its gain) | won back | frozen | auto | notes")
+    print("clip, shift, story | clear | frozen | auto (95% interval of its gain) | won back | guests | notes")
     for name in given.clips.split(","):
         trial = Trial(given, name)
         rows = [trial.row(shift, story) for shift in given.shifts.split(",") for story in given.stories.split(",")]

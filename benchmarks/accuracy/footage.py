@@ -119,15 +119,18 @@ class Footage:
             frame[40:216, 40:216] = Image.open(file).convert("RGB").resize((176, 176))
         return frames
 
+    def guests(self, visit):
+        """The two photographs of a visit, each with its file, its left and its top."""
+        photographs, (width, height) = sorted((self.data / "detection/voc/JPEGImages").iterdir()), CLIPS[self.name].size
+        for file, left in zip(photographs[2 * visit :], (width // 20, width // 2), strict=False):
+            guest = Image.open(file).convert("RGB")
+            guest.thumbnail((width * 2 // 5, height // 2))
+            yield guest, file, left, height * 9 // 20
+
     def _with_guests(self, frames):
-        if self.name == "jig":
-            return frames
-        photographs, (height, width) = sorted((self.data / "detection/voc/JPEGImages").iterdir()), frames[0].shape[:2]
-        for index in range(GUESTS):
+        for visit in range(GUESTS * (self.name != "jig")):
             frame = frames[SHIFTED - 1].copy()
-            for file, left in zip(photographs[2 * index :], (width // 20, width // 2), strict=False):
-                guest = Image.open(file).convert("RGB")
-                guest.thumbnail((width * 2 // 5, height // 2))
-                frame[height * 9 // 20 :, left:][: guest.height, : guest.width] = guest
+            for guest, _, left, top in self.guests(visit):
+                frame[top:, left:][: guest.height, : guest.width] = guest
             frames += [frame] * STAY
         return frames

@@ -110,7 +110,10 @@ def _placed(showing: Showing, spec: Input) -> tuple[Placement, Axis, Axis]:
 
 def _laid_out(showing: Showing, spec: Input) -> tuple[Fitted, Array, Axis, Axis]:
     """A blank input, the part of it that holds picture as that is stored, and the axes of its rows and columns."""
-    (placement, rows, columns), undone = _placed(showing, spec), {6: 8, 8: 6}.get(showing.orientation, showing.orientation)
+    (placement, rows, columns), undone = (
+        _placed(showing, spec),
+        {6: 8, 8: 6}.get(showing.orientation, showing.orientation),
+    )
     pixels = np.full(spec.shape, spec.fill if spec.resize == "letterbox" else 0, np.uint8)
     return Fitted(pixels, placement.geometry), upright(pixels[placement.target], undone), rows, columns
 

@@ -18,19 +18,17 @@ class Config:
     reach: float = 0.75  # how far a frame may be from a rehearsed condition, as a share of how far it is from clear
 
     # Rehearsal
-    depth: float = 1.0  # the share of the layers that may change, the earliest first
     paired_share: float = 0.7  # of the shift that the first layer's statistics move by, before any step
     rehearsal_lr: float = 2.5  # in the first layer, times the option `lr`
-    severe: float = 0.7  # the loss of agreement from which `depth` and the rate apply in full
     rehearsal_pull: float = 0.015  # towards the frozen values, in each step; less in a longer course
     averaging: float = 0.1  # the share of the steps so far that the served values are an average of
     matches_features: bool = True  # where the model ends in a linear head, its input is what is matched
     smudges: bool = True  # lessons get more blur where the view has more
     hardens: bool = True  # lessons get more blur and JPEG at random
-    crowd: int = 2  # keyframes whose things are laid into each lesson
     collages: float = 0.25  # the share of lessons that show things which were never in view
     round_steps: int = 32  # in the first round; each further one doubles the steps so far
     most_steps: int = 128  # at 640 x 640. A smaller picture teaches and costs less, so it gets up to twice as many
+    contrast_slack: float = 0.03  # how much worse a round may leave the model at telling held-out lessons apart
     least_progress: float = 0.05  # the share of the held-out loss that a round must remove to earn another
 
     # The gate on a fixed view

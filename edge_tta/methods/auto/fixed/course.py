@@ -87,7 +87,7 @@ class Course:
         if not imitation.is_matched or imitation.clarity > config.clarity:
             yield Finding("clearer" if imitation.is_matched else "elsewhere")
             return
-        live = [encoded(picture, 95) for picture in recent[::2]]
+        live = [encoded(picture, 95) for picture in recent]
         recent.clear()
         del then
         yield None

@@ -223,9 +223,11 @@ class Imitation:
 
     def shown(self, frame: Array, rng: np.random.Generator, varies: bool = False) -> Array:
         """A clear frame as it would look now; or as it might, with some more blur and another exposure."""
-        optics = self.optics
+        optics, smudges = self.optics, self._smudges
         if varies:
             softer, exposure = rng.random(), math.exp(rng.normal(0, _DRIFT) * optics.power)
             down, across = (math.hypot(sigma, softer) for sigma in optics.blur)
             optics = optics._replace(blur=(down, across), gain=optics.gain * exposure, veil=optics.veil * exposure)
-        return optics(smudged(frame, self._smudges), self._grains[rng.integers(GRAINS)])
+            # Drops show only over detail, but lie over bare ground just as often.
+            smudges = np.maximum(smudges, np.roll(smudges, rng.integers(smudges.shape), (0, 1)) ** 2)
+        return optics(smudged(frame, smudges), self._grains[rng.integers(GRAINS)])

@@ -12,7 +12,7 @@ from edge_tta_runtime.info import Array
 
 from ..config import Config
 from .imitation import Imitation
-from .pictures import SPECK, decoded, encoded, enlarged, mirrored, resized
+from .pictures import decoded, encoded, mirrored, resized
 from .view import Keyframe
 
 _HELD_OUT = 4  # one keyframe in this many is never trained on
@@ -35,7 +35,7 @@ class Lessons:
         self._held = [keyframes[index] for index in held]
         self._taught = [each for index, each in enumerate(keyframes) if index not in held]
         shares = np.array([counts[each.answer] ** -0.5 for each in self._taught])
-        self._shares, self._things = shares / shares.sum(), dict[int, Array]()
+        self._shares = shares / shares.sum()
 
     def held_out(self) -> Iterator[Lesson]:
         """The same every time, so that marks are paired."""
@@ -44,32 +44,16 @@ class Lessons:
             clear = decoded(keyframe.jpeg)
             yield Lesson(clear, self._imitation.shown(clear, rng))
 
-    def _any(self) -> tuple[Array, Array]:
-        """A keyframe, and the specks of it in which things stand."""
-        index = int(self._rng.choice(len(self._taught), p=self._shares))
-        picture = decoded(self._taught[index].jpeg)
-        if index not in self._things:
-            self._things[index] = self._imitation.clear.things(picture)
-        return picture, self._things[index]
-
-    def _crowded(self) -> Array:
-        """A keyframe with the things of some others laid into it, so that a step learns from many at once."""
-        result, taken = (each.copy() for each in self._any())
-        for _ in range(self._config.crowd):
-            (other, things), reach = self._any(), np.array(taken.shape) // 12
-            step = self._rng.integers(-reach, reach + 1)
-            things = np.roll(things, step, (0, 1))
-            np.copyto(result, np.roll(other, step * SPECK, (0, 1)), where=enlarged(things & ~taken, result.shape))
-            taken |= things
-        return result
+    def _any(self) -> Array:
+        return decoded(self._taught[self._rng.choice(len(self._taught), p=self._shares)].jpeg)
 
     def plain(self) -> Lesson:
-        clear = self._any()[0]
+        clear = self._any()
         return Lesson(clear, self._imitation.shown(clear, self._rng))
 
     def varied(self) -> Lesson:
         """Moved, perhaps mirrored, and made harder at random: a codec loses faint things that move."""
-        rng, clear = self._rng, self._crowded()
+        rng, clear = self._rng, self._any()
         if rng.random() < self._config.collages:
             clear = self._collage(clear)
         pair = clear, self._imitation.shown(clear, rng, self._config.hardens)

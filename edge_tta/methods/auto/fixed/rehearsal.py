@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from itertools import islice, starmap
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from .lessons import Lesson, Lessons
 from .view import Window
 
 _PAIRS = 2  # of frames, for statistics
+_RIVALS = 3  # other lessons that an answer is held against
 _BETAS = (0.8, 0.95)
 _STEPS_A_JOB = 4
 _FULL_PIXELS, _MOST_LONGER = 640 * 640, 2  # for `Config.most_steps`
@@ -30,6 +32,7 @@ class Marks(NamedTuple):
     agreement: float
     loss: float
     confidence: float
+    contrast: float  # by how much an answer agrees better with its own lesson's than with others'
 
 
 class _Answer(NamedTuple):
@@ -78,14 +81,17 @@ class Rehearsal:
         return self._task.confidence(self._forward(picture, weights).outputs["logits"][0])
 
     def examine(self, weights: Weights) -> Marks:
-        def marks(lesson: Lesson, answer: _Answer) -> Marks:
+        def marks(place: int, lesson: Lesson) -> Marks:
             task, outputs = self._task, self._forward(lesson.shifted, weights).outputs
             logits = outputs["logits"][0]
             if not np.isfinite(logits.sum()):
-                return Marks(0.0, np.inf, 0.0)
-            return Marks(task.agreement(logits, answer.target), self._loss(outputs, answer)[0], task.confidence(logits))
+                return Marks(0.0, np.inf, 0.0, 0.0)
+            answers = [*self._answers[place:], *self._answers[:place]][: 1 + _RIVALS]
+            agreements = [task.agreement(logits, answer.target) for answer in answers]
+            contrast = agreements[0] - float(np.mean(agreements))
+            return Marks(agreements[0], self._loss(outputs, answers[0])[0], task.confidence(logits), contrast)
 
-        return Marks(*np.mean(list(map(marks, self._lessons.held_out(), self._answers)), axis=0).tolist())
+        return Marks(*np.mean(list(starmap(marks, enumerate(self._lessons.held_out()))), axis=0).tolist())
 
     def _moved(self) -> tuple[Basis, Weights]:
         """Statistics moved by the shift between clear frames and their lessons, which differ in nothing else."""
@@ -97,19 +103,14 @@ class Rehearsal:
         used = pooled([self._forward(pair.shifted, basis.frozen, shares).used for pair in pairs])
         return basis, basis.outward(Weights(basis.frozen.values, used))
 
-    def _rates(self, basis: Basis, need: float) -> Array:
+    def _rates(self, basis: Basis) -> Array:
         """In proportion to each layer's mean scale, which differs tenfold between training recipes."""
         trainable, values = self._engine.plan.trainable, basis.frozen.values
         layers = list(dict.fromkeys(parameter.layer for parameter in self._engine.info.affine))
-        layer_rate, places = (
-            dict(zip(layers, _falling(len(layers), self._config.depth * need), strict=True)),
-            spans(trainable),
-        )
+        layer_rate, places = dict(zip(layers, _falling(len(layers), 1), strict=True)), spans(trainable)
         scales = {p.layer: np.abs(values[places[p.name]]).mean() for p in trainable if p.kind == "scale"}
         rates = np.array([layer_rate[p.layer] * scales.get(p.layer, 1.0) for p in trainable], np.float32)
-        return np.repeat(
-            rates * (need * self._config.rehearsal_lr * self._method.options.lr), [p.size for p in trainable]
-        )
+        return np.repeat(rates * (self._config.rehearsal_lr * self._method.options.lr), [p.size for p in trainable])
 
     def _gradient(self, weights: Weights) -> Array | None:
         lesson = self._lessons.varied()
@@ -118,10 +119,11 @@ class Rehearsal:
         del lesson
         return self._method.gradient(recording, self._loss(recording.outputs, answer)[1])
 
-    def _descent(self, basis: Basis, start: Weights, need: float) -> Iterator[Weights]:
+    def _descent(self, basis: Basis, start: Weights, rate: float) -> Iterator[Weights]:
         """Adam, one lesson a step. It yields a moving average of the values, which is far less noisy."""
-        (values, statistics), rates = basis.inward(start), self._rates(basis, need)
+        (values, statistics), rates = basis.inward(start), rate * self._rates(basis)
         optimiser, average, usual = Optimiser("adam", betas=_BETAS), values, 0.0
+        first = self.steps
         while (gradient := self._gradient(Weights(values, statistics))) is not None:
             # One lesson's gradient can be a hundred times another's, and would silence Adam for many steps.
             size = float(np.sqrt(np.square(gradient * rates).sum())) + 1e-20
@@ -130,36 +132,46 @@ class Rehearsal:
             values += self._config.rehearsal_pull / self._length * (basis.frozen.values - values)
             self.steps += 1
             self._method.context.updates += 1
-            average = average + (values - average) / (1 + self._config.averaging * self.steps)
+            average = average + (values - average) / (1 + self._config.averaging * (self.steps - first))
             yield Weights(average, statistics)
 
     def improve(self, before: Marks, known: Weights | None) -> Iterator[tuple[Weights, Marks] | None]:
         """Yields weights whenever they are the best so far. It ends once rounds of steps have gained little."""
         config, best, start = self._config, before, self.frozen
+
+        def is_blunted(marks: Marks) -> bool:
+            """Long steps can break a model, whose loss then falls as it learns to give one answer to everything."""
+            return marks.contrast < best.contrast - config.contrast_slack
+
         basis, moved = self._moved()
         for weights in (moved, known):
             if weights is not None and weights is not self.frozen:
                 marks = self.examine(weights)
-                # Another condition's steps may have led where this one cannot follow, so they must win on both marks.
-                if marks.loss < best.loss and (weights is moved or marks.agreement >= best.agreement):
+                if marks.loss < best.loss and not is_blunted(marks):
                     best, start = marks, weights
                 yield (weights, marks) if best is marks else None
         if self._engine.plan.level != "gradients" or not self._engine.plan.trainable:
             return
-        # Late layers and long steps cost the classes that are not rehearsed, so a mild shift gets neither.
-        need = 1.0 if self._matches_features else min(max((1 - before.agreement) / config.severe, 0.25), 1)
-        most = int(config.most_steps * self._length)
+        most, rate = int(config.most_steps * self._length), 1.0
         # So few lessons give a noisy mark, so one round without progress is forgiven, unless the start was rehearsed.
-        due, had_stalled = config.round_steps, start is known
-        for step, inner in zip(range(1, 1 + most), self._descent(basis, start, need), strict=False):
-            if step in (due, most):
-                weights, earlier, due = basis.outward(inner), best, 2 * due
-                marks = self.examine(weights)
-                best = min(best, marks, key=lambda each: each.loss)
-                yield (weights, marks) if best is marks else None
-                has_stalled = marks.loss > (1 - config.least_progress) * earlier.loss
-                if has_stalled and had_stalled:
-                    return
-                had_stalled = has_stalled
-            elif not step % _STEPS_A_JOB:
-                yield None
+        descent, had_stalled = self._descent(basis, start, rate), start is known
+        while self.steps < most:
+            due = min(max(2 * self.steps, config.round_steps), most)
+            for inner in islice(descent, due - self.steps):
+                weights = inner
+                if self.steps < due and not self.steps % _STEPS_A_JOB:
+                    yield None
+            if weights is None or self.steps < due:  # a gradient was not finite
+                return
+            weights, earlier = basis.outward(weights), best
+            marks = self.examine(weights)
+            if is_blunted(marks):
+                rate /= 2
+                descent = self._descent(basis, start, rate)
+            elif marks.loss < best.loss:
+                best, start = marks, weights
+            yield (weights, marks) if best is marks else None
+            has_stalled = marks.loss > (1 - config.least_progress) * earlier.loss
+            if has_stalled and had_stalled:
+                return
+            had_stalled = has_stalled

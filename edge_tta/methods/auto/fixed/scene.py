@@ -19,6 +19,7 @@ def _gaps(picture: Array, usual: Array) -> Array:
 
 class Scene(NamedTuple):
     background: Array  # the median of the frames
+    usual: Array  # its specks
     steady: Array  # for each speck, whether most frames agree on it. Where parts come and go, the median is no picture
     noise: float  # in grey levels
 
@@ -35,15 +36,15 @@ class Scene(NamedTuple):
         # Differences along a row leave out changes of light.
         gaps = (np.subtract(frame[::SPECK, :, 0], background[::SPECK, :, 0], dtype=np.float32) for frame in frames)
         sizes = np.mean([np.abs(gap - np.roll(gap, 2, 1)) for gap in gaps], axis=0)
-        return cls(background, steady, quantile(cell_means(sizes.repeat(SPECK, 0), SPECK)[steady], 0.5))
+        return cls(background, usual, steady, quantile(cell_means(sizes.repeat(SPECK, 0), SPECK)[steady], 0.5))
 
     def brightening(self, picture: Array) -> float:
         """In grey levels, of what stays put."""
-        return quantile((specks(picture) - specks(self.background))[:, self.steady], 0.5)
+        return quantile((specks(picture) - self.usual)[:, self.steady], 0.5)
 
     def things(self, picture: Array) -> Array:
         """For each speck, whether it is on or beside something that the background lacks."""
-        sizes = np.abs(_gaps(picture, specks(self.background))).mean(axis=0)
+        sizes = np.abs(_gaps(picture, self.usual)).mean(axis=0)
         unusual = sizes > 3.5 * quantile(sizes[self.steady], 0.5) + 0.25
         unusual &= around(unusual).sum(axis=0) > 1  # a lone speck is rain or snow
         return np.asarray(around(unusual).any(axis=0))
