@@ -108,7 +108,7 @@ def configured(changes):
     """`auto` with some of its config changed, such as `pull=0,inherited=0`."""
     pairs = (change.split("=") for change in changes.split(",") if change)
     config = replace(Auto.config, **{key: ast.literal_eval(value) for key, value in pairs})
-    return type("Auto", (Auto,), {"name": "auto", "config": config})
+    return type("Auto", (Auto,), {"name": "auto", "screens": True, "config": config})
 
 
 def main(arguments=None):

@@ -44,7 +44,8 @@ def _arranged(data: Dataset, order: str, frames: int, seed: int) -> Dataset:
     else:
         passes, fails = (np.resize(items[(labels[items] == labels.min()) == side], frames) for side in (True, False))
         items = np.where(rng.random(frames) < _PASS_RATE, passes, fails)
-    return replace(data, size=len(items), item=lambda place: data.item(int(items[place])), labels=labels[items])
+    data, item = replace(data, size=len(items), labels=labels[items], geometry=None), data.item
+    return replace(data, item=lambda place: item(int(items[place])))
 
 
 def _stream(images: Path, info: ModelInfo, name: str, seed: int) -> ShiftedStream:

@@ -1,6 +1,6 @@
 """How many answers `auto` changes on real footage as it is, and what it reports.
 
-python -m benchmarks.accuracy.unshifted MODEL.etta CLIP... [--frames 600]
+python -m benchmarks.accuracy.unshifted MODEL.etta CLIP... [--frames 600] [--config least_gain=0]
 """
 
 import argparse
@@ -11,6 +11,8 @@ import av
 
 import edge_tta
 
+from .adaptation import configured
+
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
@@ -18,9 +20,11 @@ def main():
     parser.add_argument("clips", type=Path, nargs="+")
     parser.add_argument("--frames", type=int)
     parser.add_argument("--stride", type=int, default=1)
+    parser.add_argument("--config", default="", metavar="KEY=VALUE,...", help="fields of auto's Config, for an ablation")
     given = parser.parse_args()
     for clip in given.clips:
-        with edge_tta.load(given.bundle, threads=1, compare=True) as adapter, av.open(str(clip)) as video:
+        adapter = edge_tta.load(given.bundle, configured(given.config), threads=1, compare=True)
+        with adapter, av.open(str(clip)) as video:
             for frame in itertools.islice(video.decode(video=0), 0, given.frames, given.stride):
                 adapter(frame.to_ndarray(format="rgb24"))
             report = adapter.report()
