@@ -20,12 +20,13 @@ class Config:
     # Rehearsal
     paired_share: float = 0.7  # of the shift that the first layer's statistics move by, before any step
     rehearsal_lr: float = 2.5  # in the first layer, times the option `lr`
+    rate_decay: float = 1.5  # the power with which that falls to nothing in the last
     rehearsal_pull: float = 0.015  # towards the frozen values, in each step; less in a longer course
     averaging: float = 0.1  # the share of the steps so far that the served values are an average of
     matches_features: bool = True  # where the model ends in a linear head, its input is what is matched
     smudges: bool = True  # lessons get more blur where the view has more
     hardens: bool = True  # lessons get more blur and JPEG at random
-    collages: float = 0.25  # the share of lessons that show things which were never in view
+    collages: float = 0.35  # the share of lessons with photographs in them, times that of classes never in view
     round_steps: int = 32  # in the first round; each further one doubles the steps so far
     most_steps: int = 128  # at 640 x 640. A smaller picture teaches and costs less, so it gets up to twice as many
     contrast_slack: float = 0.03  # how much worse a round may leave the model at telling held-out lessons apart

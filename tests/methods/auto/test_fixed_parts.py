@@ -113,6 +113,23 @@ def test_a_car_that_has_left_or_come_is_no_part_of_the_weather(was_parked):
     assert error(lesson[24:64, 100:164], fog(view(0, was_parked))[24:64, 100:164]) < 4
 
 
+@pytest.mark.parametrize("channels", [1, 3])
+def test_a_collage_shows_strangers_under_anything_from_no_shift_to_all_of_it(channels):
+    def shown(index):
+        return view(index)[..., :channels].copy()
+
+    clear = ClearView(Window.of(shown(0), Input("image", shown(0).shape, mean=(0,) * channels, std=(1,) * channels)))
+    for index in range(6):
+        clear.offer(shown(index), answer=0)
+    scene = Scene.of([shown(index) for index in range(5)], shown(0))
+    dusk = Imitation(scene, [shown(index) // 4 for index in range(5)])
+    lessons = Lessons(clear.keyframes, dusk, Config(hardens=False), seed=0)
+    plain, collages = ([lessons.varied(share) for _ in range(20)] for share in (0, 1))
+    assert min(each.clear.std() for each in collages) > 1.1 * max(each.clear.std() for each in plain)
+    plain, collages = ([each.shifted.mean() / each.clear.mean() for each in kind] for kind in (plain, collages))
+    assert plain == pytest.approx([0.25] * 20, abs=0.03) and 0.22 < min(collages) < 0.4 and 0.85 < max(collages) <= 1
+
+
 def test_another_view_is_not_matched():
     assert not imitation(view, lambda index: ground(seed=1)).is_matched
 

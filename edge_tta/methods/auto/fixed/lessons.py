@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -12,11 +13,12 @@ from edge_tta_runtime.info import Array
 
 from ..config import Config
 from .imitation import Imitation
-from .pictures import decoded, encoded, mirrored, resized
+from .pictures import decoded, encoded, faded, mirrored, photograph
 from .view import Keyframe
 
 _HELD_OUT = 4  # one keyframe in this many is never trained on
-_SCRAPS = 8
+_PHOTOGRAPHS = sorted((Path(__file__).parent / "photographs").glob("*.jpg"))
+_SIZES = (0.6, 0.5, 0.4, 0.3, 0.25, 0.2)  # of those in a collage, as shares of the view
 
 
 class Lesson(NamedTuple):
@@ -44,6 +46,10 @@ class Lessons:
             clear = decoded(keyframe.jpeg)
             yield Lesson(clear, self._imitation.shown(clear, rng))
 
+    def examples(self) -> Iterator[Array]:
+        """A clear frame for each different answer."""
+        return map(decoded, {each.answer: each.jpeg for each in self._taught}.values())
+
     def _any(self) -> Array:
         return decoded(self._taught[self._rng.choice(len(self._taught), p=self._shares)].jpeg)
 
@@ -51,27 +57,25 @@ class Lessons:
         clear = self._any()
         return Lesson(clear, self._imitation.shown(clear, self._rng))
 
-    def varied(self) -> Lesson:
+    def varied(self, collages: float) -> Lesson:
         """Moved, perhaps mirrored, and made harder at random: a codec loses faint things that move."""
         rng, clear = self._rng, self._any()
-        if rng.random() < self._config.collages:
-            clear = self._collage(clear)
-        pair = clear, self._imitation.shown(clear, rng, self._config.hardens)
+        is_collage = rng.random() < collages
+        clear = self._collage(clear) if is_collage else clear
+        shifted = self._imitation.shown(clear, rng, self._config.hardens)
+        if is_collage:
+            # Where the shift has destroyed a stranger, the best that can be learnt is to find nothing at all.
+            shifted = faded(shifted, clear, rng.random())
         step, is_mirrored = rng.integers(-8, 9, 2), rng.integers(2)
-        clear, shifted = (np.roll(mirrored(each) if is_mirrored else each, step, (0, 1)) for each in pair)
+        clear, shifted = (np.roll(mirrored(each) if is_mirrored else each, step, (0, 1)) for each in (clear, shifted))
         return Lesson(clear, decoded(encoded(shifted, int(rng.integers(30, 95)))) if self._config.hardens else shifted)
 
     def _collage(self, clear: Array) -> Array:
-        """With things that were never in view: scraps of it in other sizes and colours."""
+        """With things that were never in view."""
         rng, result, size = self._rng, clear.copy(), np.array(clear.shape[:2])
-        for largest in np.geomspace(0.7, 0.2, _SCRAPS):
-            shape = (size * largest * rng.uniform(0.4, 1, 2)).astype(int)
-            taken = np.maximum(shape / rng.uniform(1, 3), 2).astype(int)
-            (top, left), (row, column) = rng.integers(size - taken + 1), rng.integers(size - shape + 1)
-            scrap = clear[top : top + taken[0], left : left + taken[1]][
-                :: rng.choice([-1, 1]), :, rng.permutation(clear.shape[2])
-            ]
-            result[row : row + shape[0], column : column + shape[1]] = resized(
-                ~scrap if rng.integers(2) else scrap, shape
-            )
+        for share in _SIZES:
+            file = _PHOTOGRAPHS[rng.integers(len(_PHOTOGRAPHS))]
+            part = photograph(file, size * share * rng.uniform(0.8, 1.1), clear.shape[2])
+            row, column = rng.integers(size - part.shape[:2] + 1)
+            result[row : row + len(part), column : column + part.shape[1]] = part
         return result

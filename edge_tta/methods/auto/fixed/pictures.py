@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -46,6 +47,24 @@ def decoded(jpeg: bytes, shape: tuple[int, ...] | None = None) -> Array:
     if shape not in (None, (image.height, image.width, len(image.getbands()))):
         raise ValueError("a frame of its clear view has the wrong shape")
     return np.atleast_3d(np.asarray(image))
+
+
+def photograph(file: Path, room: Array, channels: int) -> Array:
+    """As large as fits in `room`, which is a height and a width."""
+    from PIL.JpegImagePlugin import JpegImageFile
+
+    with JpegImageFile(str(file)) as image:
+        scale, mode = min(room / image.size[::-1]), "L" if channels == 1 else "RGB"
+        size = max(int(image.width * scale), 1), max(int(image.height * scale), 1)
+        image.draft(mode, size)
+        return np.atleast_3d(np.asarray(image.convert(mode).resize(size, _BILINEAR)))
+
+
+def faded(picture: Array, other: Array, share: float) -> Array:
+    """That share of the way to `other`."""
+    from PIL import Image
+
+    return np.atleast_3d(np.asarray(Image.blend(_image(picture), _image(other), share)))
 
 
 def mirrored(picture: Array) -> Array:

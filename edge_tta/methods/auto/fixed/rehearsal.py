@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from functools import cached_property
 from itertools import islice, starmap
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ import numpy as np
 from edge_tta_runtime.engine import Batch, Recording
 from edge_tta_runtime.info import Array, spans
 
+from ....preprocess.geometry import Geometry
 from ...base import Method
 from ...optimisers import Optimiser
 from ..config import Config
@@ -107,13 +109,22 @@ class Rehearsal:
         """In proportion to each layer's mean scale, which differs tenfold between training recipes."""
         trainable, values = self._engine.plan.trainable, basis.frozen.values
         layers = list(dict.fromkeys(parameter.layer for parameter in self._engine.info.affine))
-        layer_rate, places = dict(zip(layers, _falling(len(layers), 1), strict=True)), spans(trainable)
+        falling = _falling(len(layers), 1) ** self._config.rate_decay
+        layer_rate, places = dict(zip(layers, falling, strict=True)), spans(trainable)
         scales = {p.layer: np.abs(values[places[p.name]]).mean() for p in trainable if p.kind == "scale"}
         rates = np.array([layer_rate[p.layer] * scales.get(p.layer, 1.0) for p in trainable], np.float32)
         return np.repeat(rates * (self._config.rehearsal_lr * self._method.options.lr), [p.size for p in trainable])
 
+    @cached_property
+    def _unseen(self) -> float:
+        """The share of the model's classes that the clear view never showed, and so could be forgotten."""
+        task, whole, seen = self._task, Geometry.whole(*self._window.spec.shape[1::-1]), set[str]()
+        for clear in self._lessons.examples():
+            seen.update(task.found(task.result(self._forward(clear, self.frozen).outputs["logits"][0], whole)))
+        return 1 - len(seen) / max(len(self._engine.info.labels), 1)
+
     def _gradient(self, weights: Weights) -> Array | None:
-        lesson = self._lessons.varied()
+        lesson = self._lessons.varied(self._config.collages * self._unseen)
         answer = self._answer(lesson.clear)
         recording = self._forward(lesson.shifted, weights, record=True)
         del lesson
