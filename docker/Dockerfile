@@ -3,9 +3,10 @@
 # The workstation image adds export and eval, on PyTorch's CPU build:
 #   docker build -f docker/Dockerfile --target export -t edge-tta-export .
 
-FROM debian:bookworm-slim AS base
+# ONNX Runtime, which export needs, has no build for a later Python.
+FROM python:3.14-slim AS base
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends ca-certificates libstdc++6 python3 tini \
+    && apt-get install -y --no-install-recommends libstdc++6 tini \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 10001 --groups video --create-home edge-tta \
     && install -d -o edge-tta /data
@@ -15,7 +16,7 @@ ENTRYPOINT ["tini", "--", "edge-tta"]
 CMD ["--help"]
 
 FROM base AS build
-RUN apt-get update && apt-get install -y --no-install-recommends g++ python3-dev python3-venv
+RUN apt-get update && apt-get install -y --no-install-recommends g++
 COPY . /source
 RUN python3 -m venv /opt/edge-tta && pip install --no-cache-dir "/source[mqtt,serve]"
 
@@ -31,7 +32,7 @@ ENV HF_HOME=/data/.cache/huggingface TORCH_HOME=/data/.cache/torch USER=edge-tta
 USER 10001
 
 FROM build AS build-device
-RUN pip uninstall -y pip setuptools
+RUN pip uninstall -y pip
 
 FROM base AS device
 COPY --from=build-device /opt/edge-tta /opt/edge-tta

@@ -3,8 +3,6 @@
 Each name is imported on first use, so that `import edge_tta` costs no memory worth counting.
 """
 
-from __future__ import annotations
-
 import importlib
 from typing import TYPE_CHECKING, Any
 

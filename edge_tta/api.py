@@ -1,7 +1,5 @@
 """The two ways to make an adapter. Each starts the count of memory before it imports anything large."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace

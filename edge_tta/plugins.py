@@ -1,7 +1,5 @@
 """Imports what a user names as `package.module:Name`: a method, a task or a model of their own."""
 
-from __future__ import annotations
-
 import importlib
 import os
 import sys

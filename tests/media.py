@@ -77,7 +77,7 @@ def write_video(path, frames, codec="libx264", layout="yuv420p", *, rate=25, tim
 
 
 def _tag_rotation(path, degrees, mirrored):
-    """Sets the matrix in an MP4's track header, which PyAV 17 has no call for."""
+    """Sets the matrix in an MP4's track header."""
     data, sign = bytearray(path.read_bytes()), -1 if mirrored else 1
     cos, sin = (round(65536 * function(np.radians(degrees))) for function in (np.cos, np.sin))
     struct.pack_into(">5i", data, data.rindex(b"tkhd") + 44, sign * cos, -sin, 0, sign * sin, cos)

@@ -7,8 +7,6 @@ frozen model's logits are kept in CACHE. And where an image is held for a shot, 
 once for each set of weights; the method still sees, and learns from, every frame. Published methods get batches of 64.
 """
 
-from __future__ import annotations
-
 import argparse
 import ast
 import itertools

@@ -5,8 +5,6 @@
 The network is trained and exported into WORK, once. Each row starts from the source model.
 """
 
-from __future__ import annotations
-
 import argparse
 import csv
 from pathlib import Path

@@ -8,8 +8,6 @@ A stream is named `ORDER/SHIFTS/FRAMES`, or `ORDER/SHIFTS/FRAMESxLAPS`. The orde
     belt-shuffled  the frames of `belt`, shuffled within each spell
 """
 
-from __future__ import annotations
-
 import hashlib
 import itertools
 from collections.abc import Iterator

@@ -20,7 +20,9 @@ def main():
     parser.add_argument("clips", type=Path, nargs="+")
     parser.add_argument("--frames", type=int)
     parser.add_argument("--stride", type=int, default=1)
-    parser.add_argument("--config", default="", metavar="KEY=VALUE,...", help="fields of auto's Config, for an ablation")
+    parser.add_argument(
+        "--config", default="", metavar="KEY=VALUE,...", help="fields of auto's Config, for an ablation"
+    )
     given = parser.parse_args()
     for clip in given.clips:
         adapter = edge_tta.load(given.bundle, configured(given.config), threads=1, compare=True)

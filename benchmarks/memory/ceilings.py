@@ -9,8 +9,6 @@
 DATA holds imagenet/, videos/ and detection/. Bundles and sources are made in WORK, once.
 """
 
-from __future__ import annotations
-
 import argparse
 import csv
 import itertools

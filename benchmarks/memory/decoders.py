@@ -5,8 +5,6 @@
 Encodes CLIP in several forms into FOLDER (once), and reads each in a process of its own, to 224 x 224.
 """
 
-from __future__ import annotations
-
 import itertools
 import os
 import subprocess

@@ -5,8 +5,6 @@
 Use a small model, such as the CIFAR-10 ResNet-20. IMAGES is a folder of images for it.
 """
 
-from __future__ import annotations
-
 import argparse
 import itertools
 import os

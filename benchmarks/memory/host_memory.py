@@ -5,8 +5,6 @@
 Give it a shifted video. Frames are decoded beforehand, so that all growth is the adapter's.
 """
 
-from __future__ import annotations
-
 import argparse
 import re
 import subprocess

@@ -1,7 +1,5 @@
 """The sources that ceilings are checked on. Each is made once, from the pictures in DATA."""
 
-from __future__ import annotations
-
 import io
 import itertools
 import os

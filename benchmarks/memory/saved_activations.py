@@ -5,8 +5,6 @@
 BUNDLE is that timm model's. PyTorch's bytes are those of the distinct storages that autograd saves, weights left out.
 """
 
-from __future__ import annotations
-
 import argparse
 from pathlib import Path
 

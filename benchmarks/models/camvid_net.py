@@ -5,8 +5,6 @@
 The dusk sequence and one whole day sequence are held out.
 """
 
-from __future__ import annotations
-
 import argparse
 import csv
 from pathlib import Path

@@ -8,8 +8,6 @@ exported in int8, plain and calibrated on the training images. Every fifth image
 `held_out.csv`. Weights that are in the output folder already are only exported again.
 """
 
-from __future__ import annotations
-
 import argparse
 import csv
 from pathlib import Path

@@ -76,9 +76,6 @@ def field(suite, options):
     found = {}
     for method in options.methods:
         found |= _ours(method, "int8", 16, 16) | _ours(method, "fp32", 16, 16) | _pytorch("learners.pytorch", method, 8)
-    if options.ort_training:
-        job = _job("learners.onnx_runtime_training", 16, "tent", 16, path=options.ort_training)
-        found["onnxruntime-training tent"] = job
     return found
 
 
@@ -92,7 +89,7 @@ def shared(suite, title, options):
         source = f"timm:{model}"
     stream = getattr(materials, suite)(options.data, options.work) if suite in ("clip", "video") else calibration
     stream = materials.square_frames(options.data, options.work) if name != title else stream
-    files = materials.model_files(str(source), options.work / model, calibration, options.ort_training)
+    files = materials.model_files(str(source), options.work / model, calibration)
     return {**files, **stream._asdict(), "model": model, "threads": options.threads}
 
 
@@ -107,7 +104,6 @@ def main():
     parser.add_argument("--methods", nargs="+", choices=("tent", "eata"), default=["tent"], help="of the suite `tent`")
     parser.add_argument("--only", default="", help="a regular expression that contenders' names must match")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--ort-training", help="a folder that onnxruntime-training was installed into")
     parser.add_argument("--chart", type=Path, help="write the headline chart here, as SVG")
     options = parser.parse_args()
     options.work.mkdir(parents=True, exist_ok=True)

@@ -1,9 +1,7 @@
-"""Contenders that take gradient steps: Tent and EATA on PyTorch and onnxruntime-training, and rehearsal steps."""
+"""Contenders that take gradient steps: Tent and EATA on PyTorch, and rehearsal steps."""
 
 import math
 from pathlib import Path
-
-from .contenders import normaliser
 
 _REHEARSED_ROWS = 512  # of a detector's output, as many as edge-tta's own loss looks at
 
@@ -45,26 +43,6 @@ def pytorch(job):
             losses.mean().backward()
             optimiser.step()
             optimiser.zero_grad()
-        return logits.argmax(1).tolist()
-
-    return answer
-
-
-def onnx_runtime_training(job):
-    import onnxruntime
-    from onnxruntime.training import api
-
-    folder, options = Path(job["folder"]) / "training", onnxruntime.SessionOptions()
-    options.intra_op_num_threads = job["threads"]
-    state = api.CheckpointState.load_checkpoint(folder / "checkpoint")
-    module = api.Module(folder / "training_model.onnx", state, session_options=options).train()
-    optimiser, normalise = api.Optimizer(folder / "optimizer_model.onnx", module), normaliser(job)
-    optimiser.set_learning_rate(10 * rate(job))  # its SGD has no momentum
-
-    def answer(frames):
-        _, logits = module(normalise(frames))
-        optimiser.step()
-        module.lazy_reset_grad()
         return logits.argmax(1).tolist()
 
     return answer

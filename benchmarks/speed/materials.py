@@ -3,10 +3,8 @@
 import importlib.util
 import itertools
 import math
-import os
 import shutil
 import subprocess
-import sys
 from fractions import Fraction
 from pathlib import Path
 from typing import NamedTuple
@@ -163,7 +161,7 @@ def _for_ncnn(folder, shape):
     subprocess.run(command, cwd=folder, capture_output=True, check=False)
 
 
-def model_files(source, folder, stream, ort_training=None):
+def model_files(source, folder, stream):
     """Exports for every contender, with the peers' int8 calibrated on the stream itself. Returns what jobs need."""
     folder.mkdir(exist_ok=True)
     for precision in ("fp32", "int8"):
@@ -186,10 +184,6 @@ def model_files(source, folder, stream, ort_training=None):
         _once(folder / "int8.onnx", lambda path: _for_onnx_runtime(folder, path, inputs, found["detects"]))
         _for_ncnn(folder, inputs[0].shape)
         _for_openvino(folder, inputs, found["detects"], transformer=not info.batch_norms)
-    if ort_training and not (folder / "training").exists():
-        command = [sys.executable, "-m", "edge_tta", "export", source, "--format", "ort-training"]
-        environment = {**os.environ, "PYTHONPATH": ort_training}
-        subprocess.run([*command, "-o", folder / "training"], env=environment, capture_output=True, check=False)
     return found
 
 

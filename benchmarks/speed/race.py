@@ -15,8 +15,6 @@ def _start(job, log):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("OMP_")}
     environment.update(OPENBLAS_NUM_THREADS="1", CI="true")  # CI stops OpenVINO's and NNCF's usage reports
     environment["TORCHINDUCTOR_CACHE_DIR"] = str(Path(job["folder"]) / f"compiled-{job['isa']}")
-    if "path" in job:
-        environment["PYTHONPATH"] = os.pathsep.join([job["path"], *sys.path])
     command = [sys.executable, "-m", "benchmarks.speed.worker", json.dumps(job)]
     return subprocess.Popen(
         command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, text=True

@@ -9,8 +9,6 @@ VIDEO is 400 frames or more of a fixed, clear view. A simulated shift is added a
 Options that are not listed go to `edge-tta run`.
 """
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import itertools

@@ -8,8 +8,6 @@
 IMAGES is a folder or a `file,label` CSV; noise is added to them. The first two need MediaMTX (`--mediamtx`).
 """
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import itertools

@@ -6,8 +6,6 @@ Most cases have their checksums made right again, so that the damage reaches the
 process of its own, which loads the file, answers frames and learns from them. Use a small model.
 """
 
-from __future__ import annotations
-
 import argparse
 import collections
 import json
@@ -98,7 +96,7 @@ def mutate(data: bytes, rng: random.Random) -> tuple[bytes, str]:
     for entry in header["arrays"].values() if isinstance(header.get("arrays"), dict) else ():
         try:
             entry[3] = zlib.crc32(body[entry[2] : entry[2] + np.dtype(entry[0]).itemsize * int(np.prod(entry[1]))])
-        except (TypeError, ValueError, LookupError, OverflowError):
+        except TypeError, ValueError, LookupError, OverflowError:
             continue
     text = json.dumps(header).encode()
     head = PREFIX.pack(magic, version, zlib.crc32(text), len(text)) + text

@@ -8,8 +8,6 @@ the clear clip. A runtime holds no state, so it is run only on the frames that a
 It needs onnxruntime, openvino and what `benchmarks.accuracy.detection` does.
 """
 
-from __future__ import annotations
-
 import argparse
 import os
 import tempfile

@@ -1,7 +1,5 @@
 """What the system benchmarks run against, all on loopback: RTSP cameras, and the clips that they show."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import json

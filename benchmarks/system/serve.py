@@ -4,8 +4,6 @@ python -m benchmarks.system.serve overhead model.etta VIDEO  # what HTTP adds to
 python -m benchmarks.system.serve flood model.etta VIDEO     # 64 clients, among malformed, huge and stalled ones
 """
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import http.client

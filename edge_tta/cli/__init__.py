@@ -1,7 +1,5 @@
 """The `edge-tta` command. A subcommand's module is imported only when it runs, since imports count as memory."""
 
-from __future__ import annotations
-
 import errno
 import importlib
 import logging
@@ -95,7 +93,7 @@ class _Commands(click.Group):
             except click.ClickException as error:
                 error.message = redact(error.message)  # type: ignore[misc]
                 raise
-            except (click.exceptions.Exit, click.Abort):
+            except click.exceptions.Exit, click.Abort:
                 raise
             except KeyboardInterrupt:
                 message, status = "interrupted", _INTERRUPTED

@@ -1,7 +1,5 @@
 """`edge-tta demo`."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib.util
 import itertools
@@ -69,7 +67,7 @@ def _clip(backdrop: Image.Image, pictures: list[Image.Image]) -> Iterator[Array]
             picture, view = pictures[_shown(frame)], backdrop.resize((_SIDE, _SIDE))
             side = min(picture.size) * rng.uniform(0.8, 1)
             corner = (np.array(picture.size) - side) * rng.uniform(0.3, 0.7, 2)
-            left, top = (_SIDE - _PRINT) // 2 + rng.integers(-4, 5, 2)
+            left, top = ((_SIDE - _PRINT) // 2 + rng.integers(-4, 5, 2)).tolist()
             view.paste(picture.resize((_PRINT, _PRINT), box=(*corner, *(corner + side))), (left, top))
         yield camera(np.asarray(view), "fog" if frame >= _CLEAR else None)
 

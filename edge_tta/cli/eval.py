@@ -1,7 +1,5 @@
 """`edge-tta eval`."""
 
-from __future__ import annotations
-
 import dataclasses
 import re
 from typing import Any

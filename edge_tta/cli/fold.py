@@ -1,7 +1,5 @@
 """`edge-tta fold`."""
 
-from __future__ import annotations
-
 import logging
 import os
 

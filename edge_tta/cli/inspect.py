@@ -1,7 +1,5 @@
 """`edge-tta inspect`."""
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 import os

@@ -1,7 +1,5 @@
 """Options and checks that several commands share."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping

@@ -1,7 +1,5 @@
 """The sinks and state files that the options of `run` and `serve` ask for, camera by camera."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import itertools

@@ -1,7 +1,5 @@
 """`edge-tta profile`."""
 
-from __future__ import annotations
-
 import click
 
 from .. import methods, reports

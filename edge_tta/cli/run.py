@@ -1,7 +1,5 @@
 """`edge-tta run`: its own options, and its sources."""
 
-from __future__ import annotations
-
 import logging
 import math
 import signal

@@ -1,7 +1,5 @@
 """`edge-tta serve`: its own options, and its listener."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import signal

@@ -1,7 +1,5 @@
 """What `run` and `serve` share: their options, the set-up before the first frame, and the way that they end."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import logging

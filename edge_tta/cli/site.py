@@ -1,7 +1,5 @@
 """`--site`: a site file's keys are the command's own options, and the command line overrides them."""
 
-from __future__ import annotations
-
 import contextlib
 import difflib
 from collections.abc import Collection, Mapping

@@ -1,7 +1,5 @@
 """Methods side by side on real and simulated shifts, always with the frozen model."""
 
-from __future__ import annotations
-
 import importlib
 from typing import TYPE_CHECKING, Any
 

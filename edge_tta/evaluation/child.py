@@ -1,7 +1,5 @@
 """A module of this package in a process of its own, so that its peak memory is its own."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import subprocess

@@ -1,7 +1,5 @@
 """One stream, shown to every method in turn, a stretch at a time."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import math

@@ -1,7 +1,5 @@
 """Which shifts a stream goes through, and in what order its frames come, where the user does not say."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """What can be evaluated on: image folders and tables, footage, arrays, and ImageNet-C and CIFAR-C as published."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import itertools

@@ -1,7 +1,5 @@
 """Image operations that the shifts are built from. Images are float32 (height, width, channels)."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

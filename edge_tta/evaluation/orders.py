@@ -1,7 +1,5 @@
 """The orders in which a dataset's items reach the camera."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -41,7 +39,7 @@ def _filmed(items: Array, labels: Array, frames: int, rng: Rng) -> list[Shot]:
 
 def _held(items: Array, lengths: Array, frames: int, rng: Rng) -> list[Shot]:
     ends = np.unique(np.minimum(np.cumsum(lengths), frames))
-    return list(map(Shot, _draw(items, len(ends), rng), np.diff(ends, prepend=0).tolist()))
+    return list(map(Shot, _draw(items, len(ends), rng), np.diff(ends, prepend=0).tolist(), strict=True))
 
 
 def _video(items: Array, labels: Array, frames: int, rng: Rng) -> list[Shot]:

@@ -1,7 +1,5 @@
 """Measure a bundle's memory and speed under one ceiling after another."""
 
-from __future__ import annotations
-
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """From what each frame adds to a score, to gains over the frozen model with paired confidence intervals."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any

@@ -1,7 +1,5 @@
 """Methods at work, here or in a child process. They hand back raw outputs, and all decoding is the caller's."""
 
-from __future__ import annotations
-
 import os
 import pickle
 import sys

@@ -4,8 +4,6 @@ The settings for severities 1 to 5 are those of Hendrycks and Dietterich's Image
 224-pixel image and scale with the frame. Frost is drawn, where ImageNet-C overlays photographs.
 """
 
-from __future__ import annotations
-
 import io
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

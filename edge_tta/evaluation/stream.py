@@ -1,7 +1,5 @@
 """From a dataset, conditions and an order to the frames that every method is shown."""
 
-from __future__ import annotations
-
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence

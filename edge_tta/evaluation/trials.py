@@ -1,7 +1,5 @@
 """Trial runs for `profile` and `demo`: a clip made for the purpose, and the real `run` in a process of its own."""
 
-from __future__ import annotations
-
 import itertools
 import json
 import os

@@ -1,7 +1,5 @@
 """Export, on the workstation."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal

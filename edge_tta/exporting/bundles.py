@@ -1,7 +1,5 @@
 """The steps from a source to a bundle file."""
 
-from __future__ import annotations
-
 import logging
 import os
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Compares a lowered model's outputs and gradients with its source's, before anything is written."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import logging

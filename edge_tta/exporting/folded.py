@@ -3,8 +3,6 @@
 Each starts as the identity, and serving merges it into its convolution, so it changes no answer and costs no time.
 """
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 from collections.abc import Collection, Mapping, Sequence
@@ -90,7 +88,7 @@ def add_norms(graph: onnx.GraphProto, results: Collection[str]) -> list[str]:
         names = [f"{layer}.{role}" for role in _ROLES]
         shapes[names[0]] = [channels]
         arrays = _identity(np.zeros(channels), np.full(channels, 1 - _EPSILON))
-        graph.initializer.extend(map(numpy_helper.from_array, arrays, names))
+        graph.initializer.extend(map(numpy_helper.from_array, arrays, names, strict=True))
         conv.output[0] = f"{layer}.input"
         norm = helper.make_node(
             "BatchNormalization", [conv.output[0], *names], [result], layer, UNMEASURED, epsilon=_EPSILON

@@ -1,7 +1,5 @@
 """Exports for other runtimes: ONNX files with what has been learnt among their weights, or as an input."""
 
-from __future__ import annotations
-
 import copy
 import json
 import logging

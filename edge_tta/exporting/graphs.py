@@ -1,7 +1,5 @@
 """A source as an ONNX graph, whichever form it came in."""
 
-from __future__ import annotations
-
 import hashlib
 import logging
 from collections.abc import Sequence

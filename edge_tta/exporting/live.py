@@ -3,8 +3,6 @@
 This needs the `onnx` package alone, so a device without PyTorch can fold.
 """
 
-from __future__ import annotations
-
 import json
 import math
 import os
@@ -46,7 +44,7 @@ def expose(graph: onnx.GraphProto, norms: Mapping[str, int], others: Collection[
         graph.node.insert(list(graph.node).index(node), first)
     pieces = {**gains, **offsets, **{name: list(editor.stored[name].dims) for name in sorted(others)}}
     keep_only(graph.initializer, [tensor.name not in pieces for tensor in graph.initializer])
-    graph.input.extend(map(_float, pieces, pieces.values()))
+    graph.input.extend(map(_float, pieces, pieces.values(), strict=True))
     prune(graph)
     return pieces
 

@@ -1,10 +1,10 @@
 """The artifacts that ONNX Runtime's on-device training API loads."""
 
-from __future__ import annotations
-
-import contextlib
+import json
 import logging
 import os
+import shutil
+import subprocess
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -25,6 +25,10 @@ from .formats import IR_VERSION, OPSET, batch_norms
 from .graphs import drop_final_activation, logits_of, to_onnx
 
 log = logging.getLogger("edge_tta")
+_SET_UP = (
+    "--format ort-training needs onnxruntime-training, which has no build for a Python after 3.11. Install it in an "
+    "environment of its own, as docs/export.md shows, and set EDGE_TTA_ORT_PYTHON to that environment's python"
+)
 
 
 def _add_entropy(graph: onnx.GraphProto) -> str:
@@ -51,30 +55,34 @@ def _add_entropy(graph: onnx.GraphProto) -> str:
     return logits.name
 
 
-def _mend_artifacts() -> None:
-    """As generated, two of the files in the working folder do not load."""
-    optimiser = onnx.load("optimizer_model.onnx")
+def _generate(python: str, folder: Path) -> None:
+    script = Path(__file__).with_name("ort_artifacts.py")
+    done = subprocess.run([python, "-I", script], cwd=folder, capture_output=True, text=True, errors="replace")
+    if (folder / "refusal.txt").exists():
+        reason = (folder / "refusal.txt").read_text("utf-8")
+        raise InputError(f"onnxruntime-training cannot differentiate this model: {reason}. Export a bundle")
+    if done.returncode:
+        raise InputError(f"{_SET_UP}. {python} said: {done.stderr.strip().rpartition('\n')[2]}")
+
+
+def _mend_artifacts(folder: Path) -> None:
+    """As generated, two of the files do not load."""
+    optimiser = onnx.load(folder / "optimizer_model.onnx")
     optimiser.ir_version = IR_VERSION  # it is stamped with the installed onnx's, which may be too new
-    onnx.save(optimiser, "optimizer_model.onnx")
-    evaluation = onnx.load("eval_model.onnx")
+    onnx.save(optimiser, folder / "optimizer_model.onnx")
+    evaluation = onnx.load(folder / "eval_model.onnx")
     for node in evaluation.graph.node:
         if node.op_type == "BatchNormalization":  # training mode is switched off, but its outputs are left on
             del node.output[1:]
-    onnx.save(evaluation, "eval_model.onnx")
+    onnx.save(evaluation, folder / "eval_model.onnx")
 
 
 def write(
     source: OpenedModel, path: str | os.PathLike[str], choices: str | Sequence[str] | None, prepare: Sequence[str]
 ) -> None:
     """`path` is a folder. The training model uses batch statistics, and returns the entropy and the logits."""
-    try:
-        from onnxruntime.training import artifacts
-    except ImportError as error:
-        raise InputError(
-            "--format ort-training needs onnxruntime-training, which replaces onnxruntime. In an environment of its "
-            'own, run pip install "edge-tta[ort-training]" and pip install --force-reinstall --no-deps '
-            "onnxruntime-training==1.19.2"
-        ) from error
+    if not (python := shutil.which(os.environ.get("EDGE_TTA_ORT_PYTHON", ""))):
+        raise InputError(_SET_UP)
     if os.path.exists(path) and not os.path.isdir(path):
         raise InputError(f"--format ort-training writes a folder, and {path} is a file. Choose another name")
     traced = to_onnx(source, prepare, opset=OPSET, any_batch=True)
@@ -96,27 +104,23 @@ def write(
     inputs = [value for value in graph.input if value.name not in chosen]
     lean = helper.make_graph(nodes, graph.name, inputs, graph.output, [t for t in graph.initializer if t.name in read])
     frozen = [t.name for t in lean.initializer if t.name not in chosen and t.data_type == t.FLOAT and t.dims]
-    # The library writes scratch files into the working folder, and may fail halfway.
-    target, home = Path(path).resolve(), os.getcwd()
-    with tempfile.TemporaryDirectory(dir=target.parent) as folder, contextlib.ExitStack() as stack:
-        os.chdir(folder)
-        stack.callback(os.chdir, home)
-        try:
-            artifacts.generate_artifacts(
-                helper.make_model(lean, opset_imports=proto.opset_import, ir_version=IR_VERSION),
-                requires_grad=[name for name in chosen if name in read],
-                frozen_params=frozen,
-                optimizer=artifacts.OptimType.SGD,
-                loss_input_names=["entropy"],
-                additional_output_names=[logits],
-            )
-        except Exception as error:
-            reason = str(error).strip().rpartition("was false. ")[2]
-            raise InputError(
-                f"onnxruntime-training cannot differentiate this model: {reason}. Export a bundle"
-            ) from error
-        _mend_artifacts()
+    names = {
+        "requires_grad": [name for name in chosen if name in read],
+        "frozen_params": frozen,
+        "loss_input_names": ["entropy"],
+        "additional_output_names": [logits],
+    }
+    # The library writes scratch files into its working folder, and may fail halfway.
+    target = Path(path).resolve()
+    with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+        folder = Path(scratch)
+        onnx.save(
+            helper.make_model(lean, opset_imports=proto.opset_import, ir_version=IR_VERSION), folder / "forward.onnx"
+        )
+        (folder / "names.json").write_text(json.dumps(names))
+        _generate(os.path.abspath(python), folder)
+        _mend_artifacts(folder)
         target.mkdir(exist_ok=True)
         for name in ("checkpoint", "training_model.onnx", "eval_model.onnx", "optimizer_model.onnx"):
-            os.replace(name, target / name)
+            os.replace(folder / name, target / name)
     log.info("wrote the training artifacts to %s", os.fspath(path))

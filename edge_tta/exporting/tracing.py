@@ -1,7 +1,5 @@
 """From a PyTorch module to an ONNX graph with its norm layers intact."""
 
-from __future__ import annotations
-
 import copy
 import itertools
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Finds an ONNX graph's parameters, and picks those that are to be trainable."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from fnmatch import fnmatchcase

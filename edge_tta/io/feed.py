@@ -1,7 +1,5 @@
 """A camera's way in: its sources, opened and read in other threads so that it never holds up another camera."""
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import logging

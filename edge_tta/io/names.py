@@ -1,7 +1,5 @@
 """Names of cameras, which users choose and which must stay text."""
 
-from __future__ import annotations
-
 import re
 
 from edge_tta_runtime.errors import InputError

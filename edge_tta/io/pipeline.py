@@ -1,7 +1,5 @@
 """The serving loop: frames in, answers out, and every camera's state kept safe however it ends."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import threading

@@ -1,7 +1,5 @@
 """Standard error: log lines, and one status line that stays beneath them on a terminal."""
 
-from __future__ import annotations
-
 import contextlib
 import io
 import logging
@@ -11,11 +9,9 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sized
-from typing import TypeVar
 
 from .redaction import redact
 
-T = TypeVar("T")
 log = logging.getLogger("edge_tta")
 
 _TERMINAL_SECONDS = 0.2
@@ -111,7 +107,7 @@ class Progress:
         _console.show("")
 
 
-def track(items: Iterable[T], title: str, total: int | None = None) -> Iterator[T]:
+def track[T](items: Iterable[T], title: str, total: int | None = None) -> Iterator[T]:
     """Iterate with a `Progress`."""
     with Progress(title, len(items) if total is None and isinstance(items, Sized) else total) as progress:
         progress.advance(0)

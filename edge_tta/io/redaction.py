@@ -4,8 +4,6 @@ Cameras take passwords and keys in the login, the path and the query, under any 
 is shown: the scheme, the host, the port, and the path for as long as it is made of the usual words.
 """
 
-from __future__ import annotations
-
 import os
 import re
 

@@ -1,20 +1,13 @@
 """A site file: TOML that describes one box and its cameras. Every fault in it is named by its line."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re
-import sys
+import tomllib
 from collections.abc import Iterator
 from typing import Any
 
 from edge_tta_runtime.errors import InputError
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
 
 LARGEST_BYTES = 64 << 10
 Keys = tuple[str, ...]  # the way to a value, such as ("cameras", "gate", "source")

@@ -1,7 +1,5 @@
 """A camera at work: each frame is answered and handed to its sinks, and its state is kept saved."""
 
-from __future__ import annotations
-
 import logging
 import math
 import os

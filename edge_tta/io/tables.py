@@ -1,7 +1,5 @@
 """Class names and labelled file lists, as editors and spreadsheets save them."""
 
-from __future__ import annotations
-
 import csv
 import io
 import json

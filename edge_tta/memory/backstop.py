@@ -5,8 +5,6 @@ as the run goes on: it stands above what is mapped by as much as the ceiling sta
 whole process, and so it is for the command line, not for a host program.
 """
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import resource
@@ -26,7 +24,8 @@ _SAVING_BYTES = MIB  # kept back, for the state and the report
 _STACK_BYTES = MIB  # of a new thread: the usual 8 would be mapped and never touched
 _CACHED_STACKS = 32  # glibc keeps 40MiB of them
 _LIBRARY_BYTES = 32 * MIB  # of empty tables that a library may map as it loads
-_BLAS_CALLERS = 4  # threads that may multiply matrices at once
+_BLAS_SIDE = 104  # a smaller product needs no buffer
+_BLAS_SECONDS = 0.02  # several time slices, so that two products overlap on one core too
 
 
 def _map_stacks(count: int) -> None:
@@ -41,12 +40,17 @@ def _map_stacks(count: int) -> None:
 
 
 def _map_blas_buffers() -> None:
-    """OpenBLAS maps a large buffer for each caller on first use, touches little of it, and exits if it is refused."""
-    blas = ctypes.CDLL(np.linalg._umath_linalg.__file__)  # type: ignore[attr-defined]
-    if hasattr(blas, "blas_memory_alloc"):
-        blas.blas_memory_alloc.restype = ctypes.c_void_p
-        for buffer in [blas.blas_memory_alloc(0) for _ in range(_BLAS_CALLERS)]:
-            blas.blas_memory_free(ctypes.c_void_p(buffer))
+    """OpenBLAS maps a large buffer for each caller at a time, touches little of it, and exits if it is refused."""
+    square, until = np.ones((_BLAS_SIDE, _BLAS_SIDE), np.float32), time.monotonic() + _BLAS_SECONDS
+
+    def multiply() -> None:
+        while time.monotonic() < until:
+            square @ square
+
+    learner = threading.Thread(target=multiply)  # the one thread that may multiply while this one does
+    learner.start()
+    multiply()
+    learner.join()
 
 
 class Backstop:

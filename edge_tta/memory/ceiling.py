@@ -1,7 +1,5 @@
 """What an adapter may use, and what the system says that it holds."""
 
-from __future__ import annotations
-
 import sys
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Decides which plan is in force, as reservations change and as memory grows tight or comes free."""
 
-from __future__ import annotations
-
 import contextlib
 import time
 from collections.abc import Mapping

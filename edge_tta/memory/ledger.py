@@ -3,8 +3,6 @@
 Sources, sinks and hosts state their own sizes and enter them here, through `reserve`.
 """
 
-from __future__ import annotations
-
 import math
 import numbers
 import sys
@@ -23,7 +21,7 @@ _JITTER_BYTES = MIB // 2  # by which start-up differs between runs
 _USUAL_RESIZE_BYTES = 2 * MIB
 _HISTORY_BYTES = MIB // 3  # a camera's points and events at their fullest, and their copy in a report
 # What a usual install holds before the first plan.
-_USUAL_PROCESS_BYTES, _USUAL_VIDEO_PROCESS_BYTES = 40 * MIB, 57 * MIB
+_USUAL_PROCESS_BYTES, _USUAL_VIDEO_PROCESS_BYTES = 43 * MIB, 59 * MIB
 _USUAL_GROWTH_BYTES = 10 * MIB
 
 

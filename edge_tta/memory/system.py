@@ -1,7 +1,5 @@
 """The operating system's figures: what this process holds, and what memory and processor time is left for it."""
 
-from __future__ import annotations
-
 import ctypes
 import gc
 import math

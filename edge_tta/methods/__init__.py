@@ -1,7 +1,5 @@
 """Adaptation methods, by name. Each is imported only when it is asked for, since imports count under the ceiling."""
 
-from __future__ import annotations
-
 import importlib
 import inspect
 

@@ -1,7 +1,5 @@
 """The strong augmentation of RoTTA and SURGEON, on uint8 frames. One draw of settings serves a whole batch."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable

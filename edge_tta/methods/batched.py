@@ -1,7 +1,5 @@
 """What the published methods share: they work on batches, while a camera gives single frames."""
 
-from __future__ import annotations
-
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence

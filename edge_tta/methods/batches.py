@@ -1,7 +1,5 @@
 """Counting, slicing and collecting the frames of a batch."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Clean frames and the model to run them on, for methods that prepare something at export."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """No adaptation: the baseline that every method is set beside."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from edge_tta_runtime.engine import Batch, Needs

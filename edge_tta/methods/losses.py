@@ -1,7 +1,5 @@
 """What a method's loss is written with. `Method.task.prediction` gives the right `Prediction` for any task."""
 
-from __future__ import annotations
-
 import math
 
 from edge_tta_runtime.info import Array

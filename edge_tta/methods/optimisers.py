@@ -1,7 +1,5 @@
 """SGD and Adam on flat vectors, with PyTorch's arithmetic. Neither changes an array in place."""
 
-from __future__ import annotations
-
 import math
 from typing import Literal
 

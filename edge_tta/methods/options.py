@@ -1,7 +1,5 @@
 """A method's options: declared as dataclass fields, and checked whether they come as values or as `--set` strings."""
 
-from __future__ import annotations
-
 import dataclasses
 import difflib
 import math
@@ -58,7 +56,7 @@ def _checked(field: dataclasses.Field[Any], kind: Any, value: Any, method: str) 
         converted = _converted(value, kind)
         if all(_LIMITS[name](converted, limit) for name, limit in limits.items()):
             return converted
-    except (KeyError, OverflowError, ValueError):
+    except KeyError, OverflowError, ValueError:
         pass
     wanted = [_WORDS.get(kind) or f"one of {', '.join(map(str, typing.get_args(kind)))}"]
     wanted += [f"{name.replace('_', ' ')} {limit:g}" for name, limit in limits.items()]

@@ -1,7 +1,5 @@
 """Has methods prepare what they need on the workstation, before a model is exported or wrapped."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """QMF's training loss, for a classifier with one head for each modality. Needs PyTorch."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

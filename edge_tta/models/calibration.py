@@ -1,7 +1,5 @@
 """Reads the clear photos or clips that `--calibrate` names."""
 
-from __future__ import annotations
-
 import logging
 import os
 import re
@@ -92,7 +90,7 @@ def read(source: Any, info: ModelInfo) -> tuple[Batch, Array | None]:
             _spread(files[index], spec, share) if index in clips else [sources.read_image(files[index], spec)]
         ):
             images[len(origins)] = pixels
-            origins.append(index)
+            origins.append(int(index))
     images = images[: len(origins)]
     labels = None if classes is None else np.asarray(classes)[origins]
     for array in (images, labels) if clips else ():  # a batch of neighbouring frames has poor statistics

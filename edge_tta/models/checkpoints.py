@@ -1,7 +1,5 @@
 """Weights from a state dict, or from wherever a trainer's checkpoint keeps them."""
 
-from __future__ import annotations
-
 import logging
 import os
 import re

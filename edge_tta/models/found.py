@@ -1,7 +1,5 @@
 """What an origin, such as timm or an ONNX file, says about a model."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field

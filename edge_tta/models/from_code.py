@@ -1,7 +1,5 @@
 """Models that the caller builds: a module, or a function that returns one."""
 
-from __future__ import annotations
-
 import copy
 import importlib
 import os

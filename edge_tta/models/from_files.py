@@ -1,7 +1,5 @@
 """Models that a file holds whole: ONNX, and torch.export's .pt2."""
 
-from __future__ import annotations
-
 import ast
 import copy
 import json

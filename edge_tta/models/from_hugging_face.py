@@ -1,7 +1,5 @@
 """Models from Hugging Face, by the name of a repository or the path of a saved folder."""
 
-from __future__ import annotations
-
 import copy
 import os
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Models from timm."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Models from torchvision."""
 
-from __future__ import annotations
-
 import functools
 import logging
 import math

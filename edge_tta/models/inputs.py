@@ -1,7 +1,5 @@
 """Describes a model's inputs, from its metadata and the caller's options."""
 
-from __future__ import annotations
-
 import math
 import numbers
 from collections.abc import Mapping, Sequence

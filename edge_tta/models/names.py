@@ -1,7 +1,5 @@
 """Tells a bundle from a model's name, without importing PyTorch."""
 
-from __future__ import annotations
-
 import os
 from typing import Any
 

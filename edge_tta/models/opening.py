@@ -1,7 +1,5 @@
 """From whatever names a model to a PyTorch module or an ONNX graph, with its inputs, task and class names."""
 
-from __future__ import annotations
-
 import importlib
 import logging
 import os

@@ -1,7 +1,5 @@
 """Joins a model's outputs into one, for a task of the user's own that needs them all."""
 
-from __future__ import annotations
-
 import copy
 import functools
 import math

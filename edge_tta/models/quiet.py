@@ -1,7 +1,5 @@
 """Keeps other libraries' chatter from the user."""
 
-from __future__ import annotations
-
 import contextlib
 import io
 import logging

@@ -3,8 +3,6 @@
 Reading a transform's settings is not enough: each Hugging Face processor gives the same settings its own meaning.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Callable, Collection
@@ -111,7 +109,7 @@ class Probe:
         def distance(way: dict[str, Any]) -> float:
             info = ModelInfo("", "", (replace(base, **way),), {}, (), (), ())
             ours = [frames.prepare(self._picture(picture), info).batch["image"][0] for picture in pictures]
-            return max(map(_distance, ours, theirs))
+            return max(map(_distance, ours, theirs, strict=True))
 
         ways = itertools.product(RESIZES, ("bilinear", "bicubic"))
         best = min(({"resize": resize, "interpolation": name} for resize, name in ways), key=distance)

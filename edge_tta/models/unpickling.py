@@ -4,8 +4,6 @@ Trainers store their options, metrics and callbacks beside the weights, as objec
 `weights_only` refuses such a file whole. Here each such object becomes an inert dictionary of its attributes.
 """
 
-from __future__ import annotations
-
 import pickle
 import zipfile
 from collections import OrderedDict

@@ -1,7 +1,5 @@
 """From a video's signal to the sRGB that models are trained on. Tags are numbered as in ITU-T H.273."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import NamedTuple

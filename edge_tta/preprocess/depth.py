@@ -1,7 +1,5 @@
 """Which values are black and white, in pictures of more than 8 bits."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 
@@ -26,7 +24,7 @@ def value_range(given: Sequence[float]) -> Levels:
     """A caller's `value_range`, checked."""
     try:
         low, high = map(float, () if isinstance(given, str) else given)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise InputError(f"a range is two numbers: the values to show as black and as white. Got {given!r}") from None
     if not math.isfinite(high - low) or low == high:
         raise InputError(f"the range {low:g}:{high:g} is empty or endless. Give the values to show as black and white")

@@ -1,7 +1,5 @@
 """From whatever a caller passes as a frame to the batch that an engine takes."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -41,7 +39,7 @@ def region(crop: Sequence[int]) -> tuple[int, int, int, int]:
     """A caller's `crop`, checked."""
     try:
         left, top, right, bottom = map(operator.index, crop)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise InputError(f"crop takes four whole numbers of pixels: left, top, right, bottom. Got {crop!r}") from None
     if not (0 <= left < right and 0 <= top < bottom):
         raise InputError(

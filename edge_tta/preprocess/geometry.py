@@ -1,7 +1,5 @@
 """Where a model's input lies in the frame that it was made from."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple

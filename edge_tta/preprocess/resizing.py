@@ -1,7 +1,5 @@
 """From stored pixels of any size, orientation and layout to those that a model takes."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable, Sequence

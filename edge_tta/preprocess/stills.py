@@ -1,7 +1,5 @@
 """Pillow's images. They are read a strip at a time, and never copied whole."""
 
-from __future__ import annotations
-
 import struct
 from collections.abc import Callable
 from functools import partial
@@ -26,7 +24,7 @@ _BITS_PER_SAMPLE, _MAX_SAMPLE_VALUES = 258, (281, 341)
 def orientation(image: Image) -> int:
     try:
         found = image.getexif().get(_EXIF_ORIENTATION, 1)
-    except (SyntaxError, struct.error):  # broken metadata does not spoil the picture
+    except SyntaxError, struct.error:  # broken metadata does not spoil the picture
         return 1
     return int(found) if found in range(1, 9) else 1
 

@@ -1,7 +1,5 @@
 """Decoded frames of video. Their planes are read where they lie, with no full-size RGB copy."""
 
-from __future__ import annotations
-
 import functools
 import re
 from types import SimpleNamespace

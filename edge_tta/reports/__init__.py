@@ -1,7 +1,5 @@
 """Reports of `run`, `profile` and `eval`. Each is a plain dictionary, shown as a table, as JSON or as a web page."""
 
-from __future__ import annotations
-
 import json
 import os
 from pathlib import Path

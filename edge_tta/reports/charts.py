@@ -1,7 +1,5 @@
 """Inline SVG charts. Positions are percentages, so a chart fits any width while its text keeps its size."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """The report of `eval` as sentences and rows of text. The first method is the frozen model."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable
 

@@ -1,7 +1,5 @@
 """A report's figures as rows of text, which the terminal and the page both show. The first row is the heading."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """HTML in which every string is escaped, unless it was made here."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from html import escape
 

@@ -1,7 +1,5 @@
 """One self-contained page for each kind of report: no script, and nothing to fetch."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Sequence
 from importlib import resources

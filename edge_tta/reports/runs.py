@@ -1,7 +1,5 @@
 """The report of a run as rows of text: first what adaptation did, then what it cost."""
 
-from __future__ import annotations
-
 import itertools
 
 from .figures import MISSING, Report, Rows, counted, mib, number, share, some

@@ -1,7 +1,5 @@
 """Reports as plain text."""
 
-from __future__ import annotations
-
 import textwrap
 
 from . import comparisons, figures, runs
@@ -20,7 +18,7 @@ def aligned(rows: Rows, numeric: bool = True) -> str:
     """Columns after the first are set to the right if they hold figures."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     pad = str.rjust if numeric else str.ljust
-    lines = ["  ".join([row[0].ljust(widths[0]), *map(pad, row[1:], widths[1:])]).rstrip() for row in rows]
+    lines = ["  ".join([row[0].ljust(widths[0]), *map(pad, row[1:], widths[1:], strict=True)]).rstrip() for row in rows]
     return "\n".join(map(printable, lines))
 
 

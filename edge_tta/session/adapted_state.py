@@ -1,7 +1,5 @@
 """What a method has learnt, in a form that no longer depends on the plan that it was learnt under."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 

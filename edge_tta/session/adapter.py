@@ -1,7 +1,5 @@
 """The object that users call with frames: a model, a method and a plan, kept under a ceiling."""
 
-from __future__ import annotations
-
 import dataclasses
 import numbers
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """One stream of frames, with what has been learnt from it."""
 
-from __future__ import annotations
-
 import copy
 import dataclasses
 import logging
@@ -198,7 +196,7 @@ class Camera:
             self.history.compared(len(results), 0)
             return beside(answer, answer)
         frozen = [self._result(raw, own.geometry, False) for raw, own in zip(logits, results, strict=True)]
-        self.history.compared(len(results), sum(map(self.task.differ, results, frozen)))
+        self.history.compared(len(results), sum(map(self.task.differ, results, frozen, strict=True)))
         return beside(answer, frozen[0] if single else stacked(frozen, logits))
 
     def observe(self, frame: Any, *, wait: bool = False) -> None:

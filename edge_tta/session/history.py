@@ -1,7 +1,5 @@
 """A record of a run, for reports. It takes the same memory after a year as after a minute."""
 
-from __future__ import annotations
-
 import logging
 import math
 import time

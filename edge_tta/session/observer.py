@@ -1,7 +1,5 @@
 """Learning from frames that something else has answered, in a thread that the host never waits for."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable, Hashable
 

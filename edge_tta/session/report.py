@@ -1,7 +1,5 @@
 """A camera's run as a dictionary of figures."""
 
-from __future__ import annotations
-
 import dataclasses
 from typing import TYPE_CHECKING, Any
 

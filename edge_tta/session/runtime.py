@@ -1,7 +1,5 @@
 """What all the cameras of a process share: weights, engine, threads, ceiling and the learning scheduler."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import os

@@ -1,7 +1,5 @@
 """When and where learning jobs run: in line with the frames, or beside them."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import threading

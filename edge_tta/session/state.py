@@ -1,7 +1,5 @@
 """State files: what a method has learnt, tied to the model that it was learnt on."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping
 from pathlib import Path

@@ -1,7 +1,5 @@
 """What a model's outputs mean. No code outside this package asks which task it is serving."""
 
-from __future__ import annotations
-
 import importlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace

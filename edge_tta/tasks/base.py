@@ -1,7 +1,5 @@
 """What every task has in common."""
 
-from __future__ import annotations
-
 import math
 import numbers
 from abc import ABC, abstractmethod

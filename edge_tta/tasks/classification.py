@@ -1,7 +1,5 @@
 """One class for each frame."""
 
-from __future__ import annotations
-
 from typing import Any, ClassVar
 
 import numpy as np

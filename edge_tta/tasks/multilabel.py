@@ -1,7 +1,5 @@
 """A yes or no for each class, each from its own sigmoid. A model with one logit is the case of one class."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

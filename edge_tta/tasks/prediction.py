@@ -4,8 +4,6 @@ Classes lie on axis 1. A *sample* is whatever is left without that axis: a frame
 sum over samples, so that filters and means are both just weights.
 """
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

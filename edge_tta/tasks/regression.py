@@ -1,7 +1,5 @@
 """Numbers as the model gives them: a vector, or a dense map such as depth."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """One class for each pixel."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any

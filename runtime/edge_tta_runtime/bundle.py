@@ -1,7 +1,5 @@
 """The bundle file: a model's description, its graph and its weights, in one container."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import operator

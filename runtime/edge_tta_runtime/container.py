@@ -1,7 +1,5 @@
 """The file layout that bundles and state files share: a checksummed JSON header, then checksummed arrays."""
 
-from __future__ import annotations
-
 import errno
 import fcntl
 import json

@@ -5,8 +5,6 @@ An engine holds no adapted state. Trainable values travel as one flat float32 ve
 immutable: an engine may skip work when it is handed the same object again.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol

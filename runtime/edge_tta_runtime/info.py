@@ -1,7 +1,5 @@
 """What a model looks like from outside, whichever engine runs it. Shapes are per frame."""
 
-from __future__ import annotations
-
 import ctypes
 import itertools
 import math

@@ -5,8 +5,6 @@ tensors in the order of their names. A gain and an offset act on the layer's inp
 means the same whatever the plan trains and however the bundle was calibrated.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

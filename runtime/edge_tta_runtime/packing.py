@@ -1,7 +1,5 @@
 """Packs any array the way the engines save activations, and fits keep ratios to a budget."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass

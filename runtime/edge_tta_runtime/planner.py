@@ -1,7 +1,5 @@
 """From a model, a method's needs and a ceiling to a plan. Everything here is a pure function."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 

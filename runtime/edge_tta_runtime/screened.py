@@ -1,7 +1,5 @@
 """A detector's output, of which only the rows that can hold an object have been computed so far."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 

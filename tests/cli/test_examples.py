@@ -3,7 +3,6 @@
 import ast
 import contextlib
 import getpass
-import importlib.metadata
 import json
 import os
 import re
@@ -17,8 +16,6 @@ from pathlib import Path
 import click
 import pytest
 import yaml
-from packaging.requirements import Requirement
-from packaging.utils import canonicalize_name
 from paho.mqtt import subscribe
 from PIL import Image
 
@@ -82,25 +79,6 @@ def test_every_option_is_in_its_reference(name, pages):
     flags = [option.opts[-1] for option in main.get_command(click.Context(main), name).params]
     text = "".join((ROOT / "docs" / f"{page}.md").read_text() for page in pages)
     assert [flag for flag in flags if flag.startswith("-") and f"`{flag}" not in text] == []
-
-
-def needed(name, found):
-    """Adds an installed package to `found`, with all that pip would install for it."""
-    if (name := canonicalize_name(name)) not in found:
-        found.add(name)
-        for each in map(Requirement, importlib.metadata.requires(name) or ()):
-            if each.marker is None or each.marker.evaluate({"extra": ""}):
-                needed(each.name, found)
-
-
-@pytest.mark.parametrize("path", ["docs/deployment.md", "docker/Dockerfile.jetson"])
-def test_the_steps_for_a_jetson_replace_none_of_the_builds_that_nvidia_ships(path):
-    text, found = (ROOT / path).read_text().rpartition("## Jetson")[2].partition("\n## ")[0], set()
-    steps = [step.split() for step in re.findall(r"pip install ([^`\\\n]*)", text)]
-    for word in (word for step in steps if "--no-deps" not in step for word in step if word[0] != "-"):
-        needed("edge-tta" if word in (".", "/source") else word, found)
-    assert {"numpy", "safetensors"} <= found and not found & {"torch", "torchvision", "onnxruntime"}
-    assert any("timm" in step for step in steps)
 
 
 def start(unit, folder, **settings):

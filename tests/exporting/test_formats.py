@@ -13,7 +13,7 @@ import nets
 from edge_tta.models.inputs import examples, normalised
 
 SHAPE = {"size": 32, "mean": nets.MEAN, "std": nets.STD}
-ORT_TRAINING = os.environ.get("EDGE_TTA_ORT_TRAINING")  # a folder that onnxruntime-training was installed into
+ORT_PYTHON = os.environ.get("EDGE_TTA_ORT_PYTHON")
 
 
 def test_plain_onnx_is_folded_and_answers_as_the_adapted_model_does(tiny_bundle, tmp_path):
@@ -40,10 +40,8 @@ def test_plain_onnx_is_folded_and_answers_as_the_adapted_model_does(tiny_bundle,
 
 
 STEP = """
-import nets, numpy as np, edge_tta
+import numpy as np
 from onnxruntime.training import api
-shape = {"size": 32, "mean": nets.MEAN, "std": nets.STD}
-edge_tta.export(nets.tiny_net(), "out", format="ort-training", trainable="last:3", **shape)
 state = api.CheckpointState.load_checkpoint("out/checkpoint")
 module = api.Module("out/training_model.onnx", state, "out/eval_model.onnx")
 optimiser = api.Optimizer("out/optimizer_model.onnx", module)
@@ -55,12 +53,12 @@ np.savez("result.npz", entropy=entropy, logits=logits, **trained)
 """
 
 
-@pytest.mark.skipif(not ORT_TRAINING, reason="needs onnxruntime-training in a folder of its own")
+@pytest.mark.skipif(not ORT_PYTHON, reason="needs onnxruntime-training in an environment of its own")
 def test_a_step_of_onnxruntime_training_is_a_step_of_tent(tmp_path):
     images, module = torch.randn(6, 3, 32, 32), nets.tiny_net().train()
     np.save(tmp_path / "images.npy", images.numpy())
-    path = os.pathsep.join([os.path.abspath(ORT_TRAINING), os.path.dirname(nets.__file__)])
-    subprocess.run([sys.executable, "-c", STEP], cwd=tmp_path, env={**os.environ, "PYTHONPATH": path}, check=True)
+    edge_tta.export(nets.tiny_net(), tmp_path / "out", format="ort-training", trainable="last:3", **SHAPE)
+    subprocess.run([ORT_PYTHON, "-I", "-c", STEP], cwd=tmp_path, check=True)
     result = dict(np.load(tmp_path / "result.npz"))
 
     logits = module(images)
@@ -74,6 +72,9 @@ def test_a_step_of_onnxruntime_training_is_a_step_of_tent(tmp_path):
         np.testing.assert_allclose(value, (parameter - 0.5 * parameter.grad).detach(), atol=1e-3)
 
 
-def test_ort_training_without_its_package_says_how_to_get_it(tmp_path):
-    with pytest.raises(edge_tta.InputError, match=r"edge-tta\[ort-training\]"):
+@pytest.mark.parametrize("python", ["", "no-such-python", sys.executable])
+def test_ort_training_without_its_package_says_how_to_get_it(tmp_path, monkeypatch, python):
+    monkeypatch.setenv("EDGE_TTA_ORT_PYTHON", python)
+    with pytest.raises(edge_tta.InputError, match="set EDGE_TTA_ORT_PYTHON"):
         edge_tta.export(nets.tiny_net(), tmp_path / "out", format="ort-training", **SHAPE)
+    assert not list(tmp_path.iterdir())

@@ -1,7 +1,5 @@
 """Labelled boxes as people have them: COCO JSON, YOLO text, PASCAL VOC XML and MOT."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """Labelled boxes, whatever file they came from."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -163,7 +161,7 @@ class ImageIndex:
         near = {*source.parts, *re.split(r"[_.]", source.stem)}
 
         def likeness(file: Path) -> tuple[int, int]:
-            ending = sum(map(str.__eq__, reversed(file.parts), reversed(wanted.parts)))
+            ending = sum(map(str.__eq__, reversed(file.parts), reversed(wanted.parts), strict=False))
             return ending, len(near.intersection(file.parts))
 
         best, *others = sorted(files, key=likeness, reverse=True)

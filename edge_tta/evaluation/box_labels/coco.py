@@ -1,7 +1,5 @@
 """COCO's JSON: lists of images, categories and annotations."""
 
-from __future__ import annotations
-
 import json
 from pathlib import Path
 from typing import Any

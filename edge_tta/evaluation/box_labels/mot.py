@@ -1,7 +1,5 @@
 """MOTChallenge's table: frame (from 1), track, left, top, width, height, whether it counts, and from MOT16 a class."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """PASCAL VOC's XML: a file for each image."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from pathlib import Path
 from xml.etree import ElementTree

@@ -1,7 +1,5 @@
 """YOLO's text: a file for each image, with a class number and a box in fractions on each line."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any

@@ -1,7 +1,5 @@
 """Pictures that ride through a fixed view on a conveyor belt, with no cut between them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np

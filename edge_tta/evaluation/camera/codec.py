@@ -1,7 +1,5 @@
 """H.264 as cameras send it: constant quality up to a cap on the bit rate, and no frame held back."""
 
-from __future__ import annotations
-
 from fractions import Fraction
 
 import av

@@ -1,7 +1,5 @@
 """From a clear frame to what a camera would have made of the same scene under a shift."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from edge_tta_runtime.info import Array

@@ -1,7 +1,5 @@
 """Sensor and codec together."""
 
-from __future__ import annotations
-
 from edge_tta_runtime.errors import InputError
 from edge_tta_runtime.info import Array
 

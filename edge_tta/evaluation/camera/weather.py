@@ -5,8 +5,6 @@ for a frame size, which fixes its lamps, smears and banks of fog, and gives a fu
 number. At severity 0 that changes nothing. Lengths are in pixels of a picture 480 high and scale with the frame.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import numpy as np
@@ -44,7 +42,9 @@ def _blurred(light: Array, radius: float, passes: int = 1) -> Array:
 
 def night(height: int, width: int, rng: Rng) -> Effect:
     """Under a fifth of the light for each step of severity, left in pools under a few lamps, with little colour."""
-    pools = sum(_glow(height, width, row, column, 0.25) for row, column in rng.uniform(0.1, 0.9, (3, 2)).tolist())
+    pools = np.sum(
+        [_glow(height, width, row, column, 0.25) for row, column in rng.uniform(0.1, 0.9, (3, 2)).tolist()], 0
+    )
     pools = pools / np.mean(pools)
 
     def effect(light: Array, severity: float, frame: int) -> Array:

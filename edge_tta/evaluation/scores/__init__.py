@@ -1,7 +1,5 @@
 """How a task's answers are scored. `Task.metric` names one of these, or is a `Score` class of the user's own."""
 
-from __future__ import annotations
-
 import importlib
 from collections.abc import Sequence
 

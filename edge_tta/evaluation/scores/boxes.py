@@ -1,7 +1,5 @@
 """Average precision as COCO defines it: ten thresholds of IoU, 101 of recall, and 100 boxes of a class in a frame."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path

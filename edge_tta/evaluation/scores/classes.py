@@ -1,7 +1,5 @@
 """Scores of answers that are classes: one for a frame, or any number."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """Scores of answers that are masks, maps or vectors of numbers."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Sequence

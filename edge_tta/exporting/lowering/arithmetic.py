@@ -1,7 +1,5 @@
 """Rules for element-wise arithmetic and activations."""
 
-from __future__ import annotations
-
 import functools
 import math
 from typing import Any

@@ -4,8 +4,6 @@ A value is a NumPy constant, or a `Tensor`. Reshaping, transposing, slicing and 
 data moves when an op needs it in a particular order. That is how a channels-first graph comes to run channels-last.
 """
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Callable, Sequence

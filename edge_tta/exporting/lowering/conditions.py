@@ -1,7 +1,5 @@
 """Rules for comparisons and for choices between two values."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

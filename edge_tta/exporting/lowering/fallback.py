@@ -1,7 +1,5 @@
 """What is left to ONNX Runtime: folding constants now, and running operators without a kernel on the device."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -40,7 +38,7 @@ def _model(graph: Builder, node: Node, fed: dict[int, Array], results: Sequence[
     proto.input[:] = [f"x{index}" if value is not None else "" for index, value in enumerate(node.inputs)]
     proto.output[:] = [f"y{index}" if name else "" for index, name in enumerate(proto.output)]
     names = [name for name in proto.output if name]
-    outputs = list(map(_value_info, names, results)) or [onnx.ValueInfoProto(name=name) for name in names]
+    outputs = list(map(_value_info, names, results, strict=False)) or [onnx.ValueInfoProto(name=name) for name in names]
     fixed = [(index, value) for index, value in enumerate(node.inputs) if value is not None and index not in fed]
     body = helper.make_graph(
         [proto],

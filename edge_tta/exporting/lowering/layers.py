@@ -1,7 +1,5 @@
 """Rules for the operators that have weights: convolutions, matrix products and norms."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any

@@ -4,8 +4,6 @@ Buffers hold real values only. So indices are never computed: each is one of a f
 window, and a mask that is 1 at the winning tap chooses among them.
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, replace
 from typing import Any

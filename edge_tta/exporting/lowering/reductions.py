@@ -1,7 +1,5 @@
 """Rules for sums, means and maxima along axes, and for softmax."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection
 

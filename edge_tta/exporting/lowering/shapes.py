@@ -1,7 +1,5 @@
 """Rules for operators that only move values, or that mix them with fixed weights along each axis."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 

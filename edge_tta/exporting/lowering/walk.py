@@ -1,7 +1,5 @@
 """The walk over an ONNX graph: constants are folded, and every other node goes to its rule or to ONNX Runtime."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace

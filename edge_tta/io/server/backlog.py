@@ -1,7 +1,5 @@
 """The requests that a server holds, from their first byte to their answer: which goes next, and which has to leave."""
 
-from __future__ import annotations
-
 import threading
 import time
 from collections import Counter

@@ -1,7 +1,5 @@
 """What a request's path and body mean, and how its answer is written: in edge-tta's own form, or in DeepStack's."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Mapping

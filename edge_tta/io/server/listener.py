@@ -1,7 +1,5 @@
 """The network side of the server: Tornado in a thread of its own, which turns requests into pictures or refusals."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import hmac

@@ -1,7 +1,5 @@
 """The serving loop for pictures that are posted."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 from collections.abc import Callable, Iterable, Sequence

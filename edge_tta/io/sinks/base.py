@@ -1,7 +1,5 @@
 """What every sink has in common."""
 
-from __future__ import annotations
-
 import errno
 from typing import TYPE_CHECKING, Any, NamedTuple
 

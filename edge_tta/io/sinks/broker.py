@@ -1,7 +1,5 @@
 """A connection to an MQTT broker that never keeps its caller waiting, and holds little while the broker is away."""
 
-from __future__ import annotations
-
 import collections
 import logging
 import re
@@ -43,7 +41,7 @@ class Broker:
             self.prefix = unquote(parts.path).strip("/") or "edge-tta"
             if not self._address[0].encode("idna") or parts.query or "#" in address:
                 raise ValueError
-        except (KeyError, ValueError):
+        except KeyError, ValueError:
             raise InputError("cannot read --mqtt. Write it like mqtt://user:password@broker.local:1883") from None
         if re.search(r"[+#]|^\$", self.prefix) or not self.prefix.isprintable() or len(self.prefix) > 128:
             raise InputError("the prefix of --mqtt must be up to 128 printable characters, without +, # or a first $")

@@ -1,7 +1,5 @@
 """Draws what a task says of a result over a picture of the frame."""
 
-from __future__ import annotations
-
 import colorsys
 import functools
 import unicodedata

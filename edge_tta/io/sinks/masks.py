@@ -1,7 +1,5 @@
 """Answers that are pictures, one file for each frame: masks as PNG, and dense maps such as depth as `.npy`."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """Prometheus metrics over HTTP. `http.server` is not used, since importing it takes several mebibytes."""
 
-from __future__ import annotations
-
 import bisect
 import itertools
 import math

@@ -1,7 +1,5 @@
 """MQTT: results when they change, events, availability, and Home Assistant's discovery messages."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections import Counter

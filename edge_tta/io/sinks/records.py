@@ -1,7 +1,5 @@
 """One JSON line for each frame. However the process ends, a file holds whole lines only."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import json

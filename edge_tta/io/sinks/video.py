@@ -1,7 +1,5 @@
 """One camera's stream again, with each answer drawn on it."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 from fractions import Fraction

@@ -1,7 +1,5 @@
 """Sources of frames: video files, cameras, network streams, pipes, images, audio and arrays."""
 
-from __future__ import annotations
-
 import os
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Several sources as one stream of frames, matched by timestamp."""
 
-from __future__ import annotations
-
 import collections
 import time
 from collections.abc import Mapping

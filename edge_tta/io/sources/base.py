@@ -1,7 +1,5 @@
 """What every source has in common."""
 
-from __future__ import annotations
-
 import collections
 import logging
 import threading

@@ -1,7 +1,5 @@
 """The boxes of ISO/IEC 14496-12, which MP4, QuickTime, HEIC and AVIF files are made of."""
 
-from __future__ import annotations
-
 import struct
 from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple

@@ -1,7 +1,5 @@
 """An open file, pipe, camera or network stream, as a series of packets."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import itertools
@@ -158,7 +156,7 @@ class Connection:
         options.update(self._reading.demuxer_options)
         layout = options.pop("format", "v4l2" if self.kind == "camera" else None)
         with ffmpeg.listening():
-            return av.open(place, "r", layout, container_options=options, timeout=timeout, **ffmpeg.LENIENT)
+            return av.open(place, "r", layout, container_options=options, timeout=timeout)
 
     def _explain(self, error: av.FFmpegError | OSError, waited_seconds: float) -> str:
         if ("://" in self.place and waited_seconds >= self._reading.timeout_seconds) or isinstance(error, av.ExitError):

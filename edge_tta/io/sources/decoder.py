@@ -1,7 +1,5 @@
 """Packets to pictures. Memory is asked for before the decoder takes it, and damaged stretches are left out."""
 
-from __future__ import annotations
-
 import contextlib
 import io
 import re
@@ -121,7 +119,7 @@ class Decoder:
         context = self._new_context()
         with ffmpeg.listening(), contextlib.suppress(av.FFmpegError):
             context.open()
-        return ffmpeg.pixel_format(context)
+        return context.format
 
     def _probe(self, packet: av.Packet) -> Header | None:
         """Learn the frame size from a decoder that may allocate no frame."""
@@ -134,11 +132,7 @@ class Decoder:
             probe.decode(packet)
         refused = _REFUSED_SIZE.search(" ".join(message for _, _, message in logs))
         width, height = (int(refused[1]), int(refused[2])) if refused else (probe.width, probe.height)
-        header = (
-            self._typical(width, height, ffmpeg.pixel_format(probe) if probe.width else None)
-            if width and height
-            else None
-        )
+        header = self._typical(width, height, probe.format if probe.width else None) if width and height else None
         self._context, self._owner = kept
         return header
 

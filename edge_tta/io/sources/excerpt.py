@@ -1,7 +1,5 @@
 """A file with parts left out or replaced, so that a library never reads what it would hold in memory for nothing."""
 
-from __future__ import annotations
-
 import bisect
 import io
 import itertools

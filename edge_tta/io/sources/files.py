@@ -1,7 +1,5 @@
 """Finding the media in folders and globs, and telling what a file holds."""
 
-from __future__ import annotations
-
 import collections
 import fnmatch
 import glob

@@ -1,7 +1,5 @@
 """The pictures and videos of a folder or a glob, one after another."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib
 import itertools

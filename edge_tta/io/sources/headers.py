@@ -1,7 +1,5 @@
 """How large a video's frames are and how many its decoder keeps, read from the bitstream without decoding it."""
 
-from __future__ import annotations
-
 import re
 from typing import NamedTuple
 

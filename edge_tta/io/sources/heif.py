@@ -1,7 +1,5 @@
 """HEIC and AVIF stills (ISO/IEC 23008-12). FFmpeg decodes their tiles, and they are put together here."""
 
-from __future__ import annotations
-
 import collections
 import struct
 from collections.abc import Iterator

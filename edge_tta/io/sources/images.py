@@ -1,7 +1,5 @@
 """Image files: every page or frame of one, or its first alone."""
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import io
@@ -35,7 +33,7 @@ _DAMAGE = (OSError, ValueError, SyntaxError, EOFError, LookupError, TypeError, Z
 def _reading(name: str | os.PathLike[str]) -> Iterator[None]:
     try:
         yield
-    except (InputError, InterruptedError, MemoryError):
+    except InputError, InterruptedError, MemoryError:
         raise
     except Image.DecompressionBombError as error:
         raise InputError(f"{name} is over the limit of {resizing.MAX_PIXELS // 10**6} megapixels") from error

@@ -1,7 +1,5 @@
 """FFmpeg holds an entry for every frame of an MP4 or AVI file as soon as it opens it. This counts them first."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import struct

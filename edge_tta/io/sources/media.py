@@ -1,7 +1,5 @@
 """What video and audio sources share: a connection that is made again when a live source is lost."""
 
-from __future__ import annotations
-
 import contextlib
 import time
 from abc import abstractmethod

@@ -1,7 +1,5 @@
 """Pillow holds all of an image's metadata several times over as it opens it. This finds what it can do without."""
 
-from __future__ import annotations
-
 import contextlib
 import struct
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """The pages and frames of the image files that Pillow decodes."""
 
-from __future__ import annotations
-
 import io
 import itertools
 import re

@@ -1,7 +1,5 @@
 """Decoding in a thread of its own, beside inference."""
 
-from __future__ import annotations
-
 import collections
 import threading
 import time

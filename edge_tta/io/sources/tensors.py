@@ -1,7 +1,5 @@
 """Sources for inputs that are not pictures: rows of a `.npy` file, sound, and folders of either."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import time

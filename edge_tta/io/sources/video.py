@@ -1,7 +1,5 @@
 """Video from files, pipes, cameras and the network."""
 
-from __future__ import annotations
-
 import itertools
 import time
 from collections.abc import Iterator

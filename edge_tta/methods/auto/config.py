@@ -1,7 +1,5 @@
 """The numbers that decide what `auto` does. docs/auto.md explains them, and shows what each mechanism is worth."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 

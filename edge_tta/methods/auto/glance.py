@@ -1,7 +1,5 @@
 """A look at a few rows of a frame, with no network: what it shows, and under what conditions."""
 
-from __future__ import annotations
-
 import math
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """The path of a frame: a glance, the choice of a model, the answer, and what is learnt from it."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass

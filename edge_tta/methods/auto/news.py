@@ -1,7 +1,5 @@
 """What users are told: events and gauges, with none repeated faster than a person could read them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

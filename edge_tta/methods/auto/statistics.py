@@ -5,8 +5,6 @@ where norms were folded away there are none. So the model is first rewritten as 
 with the clean moments as its statistics. Blending those with a batch's then changes nothing for a clean batch.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """CAFA (Jung et al., ICCV 2023): draw features towards their own class's source Gaussian, and away from the others."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal

@@ -3,8 +3,6 @@
 The tokens and the lifting steps are part of the model: `lifting.py` adds them before it is exported or wrapped.
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, replace
 from typing import Any

@@ -1,7 +1,5 @@
 """EATA (Niu et al., ICML 2022): Tent on reliable, non-redundant samples, held near the source by Fisher information."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal

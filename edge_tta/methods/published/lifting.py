@@ -5,8 +5,6 @@ token on entry and drop it on exit, through hooks, and the model's own code and 
 The tokens are zero here, which barely moves the logits, so that the model still serves every other method.
 """
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """Batch-norm layers use the statistics of the test batch (Nado et al. 2020; Schneider et al. 2020). No gradients."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from edge_tta_runtime.engine import Needs

@@ -3,8 +3,6 @@
 The heads should have been trained for it, with the loss in `qmf_training.py`.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass

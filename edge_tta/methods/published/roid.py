@@ -1,7 +1,5 @@
 """ROID (Marsden et al., WACV 2024): learn from certain and unusual samples, and stay blended with the source."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from typing import Any
 

@@ -1,7 +1,5 @@
 """RoTTA (Yuan et al., CVPR 2023): a slow teacher, robust statistics and a balanced bank, for correlated streams."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """SAR (Niu et al., ICLR 2023): a sharpness-aware step on reliable samples, and a reset when entropy collapses."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, replace
 from typing import Any

@@ -1,7 +1,5 @@
 """SURGEON (Ma et al., CVPR 2025): each layer saves only as much of its input as its importance earns it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 

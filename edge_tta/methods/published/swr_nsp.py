@@ -3,8 +3,6 @@
 What it needs from source data is made by `swr_nsp_source.py`.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any

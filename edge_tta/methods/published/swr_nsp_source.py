@@ -1,7 +1,5 @@
 """What SWR+NSP learns from labelled source data: layer penalties, a projector and prototypes. Needs PyTorch."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Tent (Wang et al., ICLR 2021): minimise the entropy of the predictions over the norm layers' affine values."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 

@@ -3,8 +3,6 @@
 One loss sharpens the corrupted encoder's output; the other keeps the fused predictions spread over the classes.
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase

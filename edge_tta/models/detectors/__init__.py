@@ -3,8 +3,6 @@
 `size` and `task` are the caller's options. A task other than `detect` reads a model's outputs as they are.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 from ...tasks.detection import Detection

@@ -1,7 +1,5 @@
 """DETR, as the transformers package makes it."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """torchvision's SSD and SSDlite."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """What YOLO models have in common, whichever form they come in."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 

@@ -5,8 +5,6 @@ given. Records of layers are then made into layers, from three sources alone and
 `yolov5_layers`, and the `ultralytics` package if the file came from that.
 """
 
-from __future__ import annotations
-
 import importlib
 import os
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """A YOLO as a PyTorch module: a list of layers, each of which names the earlier ones that it reads."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

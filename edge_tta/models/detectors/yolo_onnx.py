@@ -4,8 +4,6 @@ Exporters write the same decoding in many ways, so no pattern of nodes is looked
 random numbers instead, and a head is taken as known once our decoding of those gives what the graph's own does.
 """
 
-from __future__ import annotations
-
 import ast
 import copy
 import itertools
@@ -47,7 +45,7 @@ def _metadata(model: onnx.ModelProto) -> dict[str, Any]:
     def parsed(text: str) -> Any:
         try:
             return ast.literal_eval(text)
-        except (ValueError, SyntaxError, MemoryError, RecursionError):
+        except ValueError, SyntaxError, MemoryError, RecursionError:
             return text
 
     return {entry.key: parsed(entry.value) for entry in model.metadata_props}

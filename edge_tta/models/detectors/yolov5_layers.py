@@ -1,7 +1,5 @@
 """What the layers of a classic YOLOv5 checkpoint compute. Class and attribute names are those that the files use."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

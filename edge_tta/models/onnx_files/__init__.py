@@ -1,7 +1,5 @@
 """Brings any ordinary ONNX file to one form: float32, channels first, one frame, with its norms as single nodes."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import onnx

@@ -1,7 +1,5 @@
 """A file that was saved for a fixed batch has that number among its constants. They are rewritten for one frame."""
 
-from __future__ import annotations
-
 import copy
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Branches that no pixel can sway, such as PyTorch writes for `squeeze`, are replaced by the side that is taken."""
 
-from __future__ import annotations
-
 import copy
 
 import onnx

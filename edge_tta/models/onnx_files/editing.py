@@ -1,7 +1,5 @@
 """Small steps on an ONNX graph that the transformations share."""
 
-from __future__ import annotations
-
 import graphlib
 from collections.abc import Iterator, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Channels last, as Keras and TensorFlow Lite have them, becomes channels first. The transposes cost nothing later."""
 
-from __future__ import annotations
-
 import onnx
 from onnx import helper
 

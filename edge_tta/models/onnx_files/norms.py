@@ -1,7 +1,5 @@
 """Norm layers that older exporters spell out as arithmetic become single nodes, so that they can adapt."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

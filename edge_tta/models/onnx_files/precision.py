@@ -1,7 +1,5 @@
 """Number types: everything becomes float32, and a quantised file is refused."""
 
-from __future__ import annotations
-
 import re
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Boxes round the objects in a frame."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Sets of scored boxes, and how they are decoded and compared."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np

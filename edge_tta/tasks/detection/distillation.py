@@ -4,8 +4,6 @@ A target lists the teacher's surest rows, each with its box and its likeliest cl
 a bound, and the student is corrected only where it goes over that. So the loss is zero for the teacher's own output.
 """
 
-from __future__ import annotations
-
 import numpy as np
 
 from edge_tta_runtime.info import Array

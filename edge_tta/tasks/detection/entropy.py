@@ -1,7 +1,5 @@
 """How sure a detector is of its boxes: what Tent, EATA and SURGEON minimise."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

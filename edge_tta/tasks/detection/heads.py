@@ -5,8 +5,6 @@ of a feature pyramid, the cells of each level line by line, and the anchors of e
 channels-last convolutions write them.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

@@ -3,8 +3,6 @@
 Each function takes those numbers for some rows of a frame, as an array of (rows, columns).
 """
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

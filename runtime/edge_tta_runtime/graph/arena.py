@@ -1,7 +1,5 @@
 """Places buffers in one block of memory, as a pure function of their sizes and lifetimes."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 

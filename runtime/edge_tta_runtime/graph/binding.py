@@ -1,7 +1,5 @@
 """Turns a schedule into lists of prepared kernel calls on one workspace."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import itertools

@@ -1,7 +1,5 @@
 """A graph as a `Model`, and the engine that runs it."""
 
-from __future__ import annotations
-
 import functools
 import math
 import mmap

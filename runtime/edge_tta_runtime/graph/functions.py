@@ -3,8 +3,6 @@
 An activation saves its slope in a few bits, which suits only a bounded one. These save their input exactly.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import NamedTuple

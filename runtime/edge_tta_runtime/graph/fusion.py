@@ -1,7 +1,5 @@
 """Merges neighbouring ops, so that each pass over the data does all that it can."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable, Sequence
 

@@ -1,7 +1,5 @@
 """Reverse mode: one rule for each kind of op, and a walk over only the ops that lead to wanted gradients."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 

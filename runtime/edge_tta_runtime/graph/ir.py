@@ -3,8 +3,6 @@
 A name is either a buffer (flat, one for each frame) or an array of the bundle (the same for all frames).
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace

@@ -1,7 +1,5 @@
 """A schedule as rows: what runs in which order, and the bytes that each op reads, writes and saves."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import NamedTuple
 

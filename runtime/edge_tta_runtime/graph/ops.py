@@ -1,12 +1,10 @@
 """The table of ops: what each kind reads, writes and is told."""
 
-from __future__ import annotations
-
-from enum import Enum
+from enum import StrEnum
 from typing import NamedTuple
 
 
-class Kind(str, Enum):
+class Kind(StrEnum):
     """The value is the name in a bundle, and a kind equals its name."""
 
     PIXELS = "pixels"
@@ -31,9 +29,6 @@ class Kind(str, Enum):
     UNPACK = "unpack"
     FEED = "feed"
     FETCH = "fetch"
-
-    def __str__(self) -> str:
-        return self.value
 
 
 class Spec(NamedTuple):

@@ -1,7 +1,5 @@
 """Computes single rows of a detector's output, each from the patch of features round its cell."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from ..info import Array
@@ -36,7 +34,7 @@ class _Patches:
         self._cells = np.zeros((last[0], branch.anchors, width), np.float32)  # zero in other branches' columns
         out = self._cells.reshape(*last[:3], -1)[..., branch.first_column :][..., : last[3]]
         self._inner = [np.zeros(shape, self._features.dtype) for shape in inner]
-        self._steps = list(map(program.bind_unpadded, branch.ops, self._inner, [*self._inner[1:], out]))
+        self._steps = list(map(program.bind_unpadded, branch.ops, self._inner, [*self._inner[1:], out], strict=True))
         self.most = last[0]
         self.span = branch.first_row, branch.first_row + branch.anchors * int(np.prod(first.attrs["from"][:2]))
 

@@ -1,7 +1,5 @@
 """Links each convolution to those before it, so that it can tell which of its rows repeat, as a letterbox's bars do."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """The ops of one kind of pass, and where in an arena each of their buffers lies."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace

@@ -3,8 +3,6 @@
 YOLOv5's last convolutions are cut down to their objectness. YOLOv8's whole branch for boxes waits.
 """
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Runs the operators that have no kernel of their own on ONNX Runtime, which is imported only if there are any."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

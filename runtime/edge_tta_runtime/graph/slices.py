@@ -3,8 +3,6 @@
 Such a convolution gets `attrs["slices"]`, by role. Its input may come in parts: `x`, `x1`, `x2` and so on.
 """
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence

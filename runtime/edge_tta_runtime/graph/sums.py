@@ -1,7 +1,5 @@
 """Binds a `sum` op, whose terms carry all reshaping, joining, broadcasting, products and matrix products."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 

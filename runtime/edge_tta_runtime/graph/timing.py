@@ -1,7 +1,5 @@
 """Time by op, for whoever tunes a model or a kernel."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable
 from typing import NamedTuple

@@ -3,8 +3,6 @@
 All arithmetic is in Python's integers, so a stride that would wrap around in 64 bits is seen for what it is.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Collection, Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """The layouts in which the convolution kernels read weights."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from ..info import Array

@@ -1,7 +1,5 @@
 """The memory that one pass works in: its arena, and its own copy of the values and statistics that it runs with."""
 
-from __future__ import annotations
-
 import contextlib
 import mmap
 import weakref

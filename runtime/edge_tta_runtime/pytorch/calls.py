@@ -1,7 +1,5 @@
 """Recognising the torch functions that a module calls, whichever of their spellings it uses."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 

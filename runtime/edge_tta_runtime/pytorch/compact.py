@@ -1,7 +1,5 @@
 """Sparse, quantised copies of flat tensors, made with tensor operations alone so that they never leave the device."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 from torch.nn import functional

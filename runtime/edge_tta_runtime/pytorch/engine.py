@@ -1,7 +1,5 @@
 """The engine interface on top of autograd."""
 
-from __future__ import annotations
-
 import contextlib
 import threading
 from collections.abc import Iterator, Mapping

@@ -1,7 +1,5 @@
 """What a pass holds, measured by running it on one and on two frames while keeping none of what it saves."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass

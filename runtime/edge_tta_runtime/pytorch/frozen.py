@@ -1,7 +1,5 @@
 """Frozen batch norms, as detectors' backbones have them, turned back into ordinary ones."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor, nn
 

@@ -5,8 +5,6 @@ ResNet-50's learning pass grows to four times its live size. Changing glibc's se
 so freed pages are handed back instead, whenever a pass has outgrown its allowance.
 """
 
-from __future__ import annotations
-
 import ctypes
 import mmap
 

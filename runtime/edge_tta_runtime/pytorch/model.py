@@ -1,7 +1,5 @@
 """A PyTorch module as something that can be planned for and run."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 

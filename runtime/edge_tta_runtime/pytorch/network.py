@@ -1,7 +1,5 @@
 """A private copy of the caller's module that shares its weights, and whose tensors can be swapped for others."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Callable, Mapping
 from typing import Any

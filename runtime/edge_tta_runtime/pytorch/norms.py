@@ -4,8 +4,6 @@ With `u` the normalised input, `g` the output's gradient and `s` the standard de
 `(g - mean(g) - u mean(g u)) / s`. That is exact when `u` is, and degrades gently when `u` is pruned or quantised.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """The forms in which a tensor waits for the backward pass."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, NamedTuple
 

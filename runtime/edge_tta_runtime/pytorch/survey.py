@@ -1,7 +1,5 @@
 """Finding a module's layers, parameters and outputs by watching it run on one frame."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Sequence
 from dataclasses import replace

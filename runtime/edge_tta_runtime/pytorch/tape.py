@@ -4,8 +4,6 @@ It works on the torch functions that a module calls, not on its layer classes, s
 sees through subclasses such as a norm with a built-in activation. Its hooks belong to the calling thread alone.
 """
 
-from __future__ import annotations
-
 import functools
 import weakref
 from collections import Counter

@@ -1,7 +1,5 @@
 """Following a fixed view through its conditions: which is clear, which are rehearsed, and which holds now."""
 
-from __future__ import annotations
-
 import math
 import zlib
 from collections import deque

@@ -1,7 +1,5 @@
 """Knowing a view, and the condition that it is in, from one glance and with no picture to compare it with."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """What becomes of a new condition: it is compared with the clear view, and perhaps rehearsed."""
 
-from __future__ import annotations
-
 import math
 import time
 from collections.abc import Callable, Iterator

@@ -1,7 +1,5 @@
 """How a view looks now, fitted against how it looked when clear, to show any clear frame as it would be."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Lessons: a clear frame, whose answer is known, beside the same frame as the camera would send it now."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -66,7 +64,7 @@ class Lessons:
         if is_collage:
             # Where the shift has destroyed a stranger, the best that can be learnt is to find nothing at all.
             shifted = faded(shifted, clear, rng.random())
-        step, is_mirrored = rng.integers(-8, 9, 2), rng.integers(2)
+        step, is_mirrored = rng.integers(-8, 9, 2).tolist(), rng.integers(2)
         clear, shifted = (np.roll(mirrored(each) if is_mirrored else each, step, (0, 1)) for each in (clear, shifted))
         return Lesson(clear, decoded(encoded(shifted, int(rng.integers(30, 95)))) if self._config.hardens else shifted)
 

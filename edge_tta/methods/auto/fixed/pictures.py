@@ -1,7 +1,5 @@
 """Operations on uint8 pictures of (height, width, 1 or 3), none of which holds more than a few planes of floats."""
 
-from __future__ import annotations
-
 import io
 from collections.abc import Sequence
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Rehearsal: show the model clear frames as they would look now, and train it to answer as it did then."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from functools import cached_property

@@ -1,7 +1,5 @@
 """What stays put in some frames of one view, and what does not."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np

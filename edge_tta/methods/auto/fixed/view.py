@@ -1,7 +1,5 @@
 """The clear view: some frames of it that differ, which are all that rehearsal knows of right answers."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Noticing that conditions have changed, from the signatures of keyframes."""
 
-from __future__ import annotations
-
 import math
 from collections import deque
 

@@ -1,7 +1,5 @@
 """Paired comparisons of the adapted model with the frozen one."""
 
-from __future__ import annotations
-
 import math
 from collections import deque
 from collections.abc import Hashable

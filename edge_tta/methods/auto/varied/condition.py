@@ -1,7 +1,5 @@
 """All that is known about one condition of a varied stream, such as fog or night."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """What clean input looks like to the model, and how far a stream is from that."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Collection, Hashable

@@ -1,7 +1,5 @@
 """Whether the adapted model answers. It must be surer than the frozen one, less what a plain shift excuses."""
 
-from __future__ import annotations
-
 import math
 
 from ....tasks import Task

@@ -1,7 +1,5 @@
 """One learning pass: statistics moved by the shift that a batch shows, and perhaps a step on its entropy."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace

@@ -1,7 +1,5 @@
 """The frames that wait to be learnt from."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple

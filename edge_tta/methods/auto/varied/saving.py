@@ -1,7 +1,5 @@
 """Conditions as the arrays of a state file, and the migration of the files that edge-tta 0.1 wrote."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from dataclasses import replace

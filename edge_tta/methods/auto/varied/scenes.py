@@ -1,7 +1,5 @@
 """Telling scenes apart, so that a thousand frames of one view count as one sample."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np

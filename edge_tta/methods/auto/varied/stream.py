@@ -1,7 +1,5 @@
 """A keyframe's way: its condition, perhaps a comparison with the frozen model, admission, and a learning pass."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 

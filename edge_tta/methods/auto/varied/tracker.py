@@ -1,7 +1,5 @@
 """Following a stream from one condition to the next, and back to those that it has been in before."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 
