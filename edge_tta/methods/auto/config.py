@@ -18,7 +18,7 @@ class Config:
     # Rehearsal
     paired_share: float = 0.7  # of the shift that the first layer's statistics move by, before any step
     rehearsal_lr: float = 2.5  # in the first layer, times the option `lr`
-    rate_decay: float = 1.5  # the power with which that falls to nothing in the last
+    spares_late_layers: float = 0.5  # how much more steeply that falls with depth, if no class was ever in view
     rehearsal_pull: float = 0.015  # towards the frozen values, in each step; less in a longer course
     averaging: float = 0.1  # the share of the steps so far that the served values are an average of
     matches_features: bool = True  # where the model ends in a linear head, its input is what is matched

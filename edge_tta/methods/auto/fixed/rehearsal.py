@@ -107,7 +107,7 @@ class Rehearsal:
         """In proportion to each layer's mean scale, which differs tenfold between training recipes."""
         trainable, values = self._engine.plan.trainable, basis.frozen.values
         layers = list(dict.fromkeys(parameter.layer for parameter in self._engine.info.affine))
-        falling = _falling(len(layers), 1) ** self._config.rate_decay
+        falling = _falling(len(layers), 1) ** (1 + self._config.spares_late_layers * self._unseen)
         layer_rate, places = dict(zip(layers, falling, strict=True)), spans(trainable)
         scales = {p.layer: np.abs(values[places[p.name]]).mean() for p in trainable if p.kind == "scale"}
         rates = np.array([layer_rate[p.layer] * scales.get(p.layer, 1.0) for p in trainable], np.float32)
