@@ -28,7 +28,10 @@ static void answer(int number, siginfo_t* info, void* context) {
 }
 
 int hide(const unsigned* bits) {
-  for (int i = 0; i < 8; ++i) hidden[i / 4][i % 4] = bits[i];
+  unsigned found[8], present = 0;
+  for (int i = 0; i < 8; i += 4) __cpuid_count(7, i / 4, found[i], found[i + 1], found[i + 2], found[i + 3]);
+  for (int i = 0; i < 8; ++i) present |= found[i] & (hidden[i / 4][i % 4] = bits[i]);
+  if (!present) return 0;  // as on the older processors, which cannot make CPUID fault
   const struct sigaction action = {.sa_sigaction = answer, .sa_flags = SA_SIGINFO};
   return sigaction(SIGSEGV, &action, 0) || syscall(SYS_arch_prctl, ARCH_SET_CPUID, 0);
 }

@@ -1,38 +1,58 @@
 #include "conv/epilogue.h"
 
+#include "conv/gemm.h"
+
 namespace edge_tta {
 namespace {
 
-// Each combination has a function of its own, so that its few values stay in registers.
-template <bool kBf16, bool kAdds, bool kRanges, class Function>
+// Each combination has a function of its own, so that its few values stay in registers. `kColumns` is 0 for any number.
+template <bool kBf16, bool kAdds, bool kRanges, Index kColumns, class Function>
 __attribute__((noinline)) void write_as(const Function function, const FoldedEpilogue& e, const Sums& s) {
-  Reals out{(e.out.at(s.frame, s.pixel) + s.channel).data, kBf16},
-      residual = e.residual.at(s.frame, s.pixel) + s.channel;
-  const Index out_step = s.step * e.out.pitch, out_ahead = s.ahead * e.out.pitch;
+  constexpr Index kBytes = kBf16 ? 2 : 4;
+  char* const out = static_cast<char*>((e.out.at(s.frame, s.pixel) + s.channel).data);
+  const Reals residual = e.residual.at(s.frame, s.pixel) + s.channel;
+  const Index out_step = s.step * e.out.pitch * kBytes, out_ahead = s.ahead * e.out.pitch;
   const Index residual_step = s.step * e.residual.pitch, residual_ahead = s.ahead * e.residual.pitch;
-  const Index columns = s.columns, pitch = s.pitch;
-  const float *factor = s.factor, *term = s.term, *column_sums = s.column_sums;
+  const Index rows = s.rows, columns = kColumns ? kColumns : s.columns, pitch = s.pitch;
+  const float* __restrict sums = s.data, * __restrict factor = s.factor, * __restrict term = s.term;
+  const float* column_sums = s.column_sums;
   const Range* ranges = s.ranges;
   const bool last = e.residual_last;
-  for (const float *sums = s.data, *end = sums + s.rows * pitch; sums < end; sums += pitch) {
-    const Range range = kRanges ? *ranges++ : Range{};
-    for_vectors(columns, LAMBDA(Index c, Index n) {
-      Vec v = load(sums + c);
-      if (kRanges) v = (v - range.zero * load(column_sums + c)) * range.step;
-      v = v * load(factor + c) + load(term + c);
-      if (kAdds) {
-        residual.fetch(c + residual_ahead);
-        const Vec more = residual.get(c, n);
-        v = function(last ? v : v + more);
-        if (last) v += more;
-      } else {
-        v = function(v);
-      }
-      out.fetch(c + out_ahead), out.set(c, v, n);
+  const auto more = LAMBDA(Index r, Index c, Index n) {
+    residual.fetch(r * residual_step + c + residual_ahead);
+    return residual.get(r * residual_step + c, n);
+  };
+  const auto before = LAMBDA(Index r, Index c, Index n) {
+    Vec v = load(sums + r * pitch + c);
+    if (kRanges) v = (v - ranges[r].zero * load(column_sums + c)) * ranges[r].step;
+    v = v * load(factor + c) + load(term + c);
+    return kAdds && !last ? v + more(r, c, n) : v;
+  };
+  const auto write = LAMBDA(Index r, auto activated) {
+    Reals{out + r * out_step, kBf16}.fill(columns, out_ahead, LAMBDA(Index c, Index n) {
+      return kAdds && last ? activated(c, n) + more(r, c, n) : activated(c, n);
     });
-    out.data = static_cast<char*>(out.data) + out_step * (kBf16 ? 2 : 4);
-    if (kAdds) residual = residual + residual_step;
+  };
+  if constexpr (Function::kStaged) {
+    alignas(64) float inputs[kStagedFloats], begun[kStagedFloats];
+    const Index width = round_up(columns, kLanes), together = kStagedFloats / width;
+    for (Index first = 0; together && first < rows; first += together) {
+      const Index count = std::min(together, rows - first);
+      for (Index r = 0; r < count; ++r) {
+        _Pragma("GCC unroll 2") for (Index c = 0; c < columns; c += kLanes) {
+          const Vec v = before(first + r, c, columns - c);
+          store(inputs + r * width + c, v), store(begun + r * width + c, function.begin(v));
+        }
+      }
+      for (Index r = 0; r < count; ++r) {
+        write(first + r, LAMBDA(Index c, Index) {
+          return function.finish(load(inputs + r * width + c), load(begun + r * width + c));
+        });
+      }
+    }
+    if (together) return;
   }
+  for (Index r = 0; r < rows; ++r) write(r, LAMBDA(Index c, Index n) { return function(before(r, c, n)); });
 }
 
 template <class F>
@@ -48,7 +68,12 @@ void FoldedEpilogue::write(const Sums& sums) const {
     with_constant(out.values.bf16, LAMBDA(auto bf16) {
       with_constant(bool(residual.values), LAMBDA(auto adds) {
         with_constant(sums.ranges, LAMBDA(auto ranges) {
-          write_as<decltype(bf16)::value, decltype(adds)::value, decltype(ranges)::value>(function, *this, sums);
+          constexpr bool kBf16 = decltype(bf16)::value, kAdds = decltype(adds)::value,
+                         kRanges = decltype(ranges)::value;
+          constexpr Index kUsual =
+              kBf16 && kNr == kPanel ? kNr : 0;  // a strip so narrow that looping over it would cost
+          sums.columns == kUsual ? write_as<kBf16, kAdds, kRanges, kUsual>(function, *this, sums)
+                                 : write_as<kBf16, kAdds, kRanges, 0>(function, *this, sums);
         });
       });
     });

@@ -12,8 +12,8 @@ constexpr Index mr(Word word, Index vectors) {
 }
 
 template <Word kWord, int kRows, int kVectors>
-void tile(const float* const* rows, Runs block, Panels right, const float* ahead, float* sums, bool resume,
-          bool finish) {
+INLINE void tile(const float* const* rows, Runs block, Panels right, const float* ahead, float* sums, bool resume,
+                 bool finish) {
   using Sum = std::conditional_t<kWord == Word::kFloat, Vec, Ints>;
   Sum sum[kRows][kVectors];
   const float* left[kRows];
@@ -81,12 +81,6 @@ void tile(const float* const* rows, Runs block, Panels right, const float* ahead
   kWord == Word::kBytes && !finish ? put(Sum{}, false) : put(Vec{}, false);
 }
 
-// By vectors, then by rows.
-template <Word kWord, size_t... I>
-constexpr auto tile_table(std::index_sequence<I...>) {
-  return std::array{&tile<kWord, std::min<Index>(I % kMostMr + 1, mr(kWord, I / kMostMr + 1)), I / kMostMr + 1>...};
-}
-
 INLINE const float* next_lines(Prefetcher& p, Index lines, const float* otherwise) {
   if (p.panels > 0) return --p.panels, std::exchange(p.weights.data, p.weights.data + p.weights.stride);
   if (p.span_count == 0) return otherwise;
@@ -96,22 +90,38 @@ INLINE const float* next_lines(Prefetcher& p, Index lines, const float* otherwis
   return reinterpret_cast<const float*>(at);
 }
 
+// So many tiles, one under another.
+template <Word kWord, int kRows, int kVectors>
+void tiles(Index count, const float* const* rows, Runs block, Index words, const Panels& panels, Prefetcher& prefetcher,
+           float* sums, bool resume, bool finish) {
+  const Panels right{panels.data, panels.stride};
+  for (; count > 0; --count, rows += kRows, sums += kRows * kNr) {
+    tile<kWord, kRows, kVectors>(rows, block, right, next_lines(prefetcher, words, right.data), sums, resume, finish);
+  }
+}
+
+// By vectors, then by rows.
+template <Word kWord, size_t... I>
+constexpr auto tile_table(std::index_sequence<I...>) {
+  return std::array{&tiles<kWord, std::min<Index>(I % kMostMr + 1, mr(kWord, I / kMostMr + 1)), I / kMostMr + 1>...};
+}
+
 }  // namespace
 
-void gemm(Word word, const float* const* rows, Index count, Runs block, Panels right, Index columns, float* sums,
+void gemm(Word word, const float* const* rows, Index count, Runs block, const Panels& right, Index columns, float* sums,
           bool resume, bool finish, Prefetcher& prefetcher) {
   constexpr auto order = std::make_index_sequence<kMostMr * kNrVectors>{};
   static constexpr std::array tables{tile_table<Word::kFloat>(order), tile_table<Word::kShorts>(order),
                                      tile_table<Word::kBytes>(order)};
   const Index vectors = ceil_div(columns, kLanes), most = mr(word, vectors);
-  const auto* tiles = &tables[int(word)][(vectors - 1) * kMostMr];
+  const auto* by_height = &tables[int(word)][(vectors - 1) * kMostMr];
   Index words = 0;
   for (const Run& run : block) words += run.words;
-  for (Index row = 0, height; row < count; row += height) {
+  for (Index row = 0, height, repeats; row < count; row += repeats * height) {
     const Index left = count - row;  // the last two tiles share their rows evenly, since a low one runs slowly
     height = left >= 2 * most ? most : left > most ? (left + 1) / 2 : left;
-    tiles[height - 1](rows + row, block, right, next_lines(prefetcher, words, right.data), sums + row * kNr, resume,
-                      finish);
+    repeats = left >= 2 * most ? int(left) / int(most) - (int(left) % int(most) != 0) : 1;
+    by_height[height - 1](repeats, rows + row, block, words, right, prefetcher, sums + row * kNr, resume, finish);
   }
 }
 

@@ -62,7 +62,7 @@ Runs pair_words(Runs block, Panels right, Run* to);
 
 // sums = rows @ right, for up to kNr columns. With `resume` it adds to the sums. Sums of bytes stay integers until
 // `finish`. Sums of shorts become floats after each block, which must not overflow.
-void gemm(Word word, const float* const* rows, Index count, Runs block, Panels right, Index columns, float* sums,
+void gemm(Word word, const float* const* rows, Index count, Runs block, const Panels& right, Index columns, float* sums,
           bool resume, bool finish, Prefetcher& prefetcher);
 
 // The scratch that `multiply` needs for its sums.

@@ -29,9 +29,9 @@ INLINE Vec coarse_exp2(Vec t) {
 #endif
 }
 
-// 1 / (1 + 2^t). `rest` is one minus that, which a subtraction would leave with all of the reciprocal's error.
-INLINE Vec coarse_logistic(Vec t, Vec& rest) {
-  const Vec power = coarse_exp2(t), s = coarse_reciprocal(1.f + power);
+// 1 / (1 + power). `rest` is one minus that, which a subtraction would leave with all of the reciprocal's error.
+INLINE Vec coarse_logistic(Vec power, Vec& rest) {
+  const Vec s = coarse_reciprocal(1.f + power);
   rest = vmin(power * s, splat(1));  // also where the power is infinite
   return s;
 }
@@ -60,6 +60,8 @@ enum class Function {
   kCoarseGelu
 };
 
+constexpr Index kStagedFloats = 768;  // that wait between the halves of a staged function
+
 template <Function kFunction>
 struct ActivationFunction {
   float a, b;
@@ -68,6 +70,23 @@ struct ActivationFunction {
   static constexpr bool kTwoSlopes =
       kFunction == Function::kClip || kFunction == Function::kLeaky || kFunction == Function::kHardSigmoid;
   static constexpr bool kSmooth = !kTwoSlopes && kFunction != Function::kNone;
+
+  static constexpr bool kCoarse = kFunction == Function::kCoarseSwish || kFunction == Function::kCoarseGelu;
+  // A small core cannot overlap chains of instructions as long as these, so a run of values takes a loop for each half.
+  static constexpr bool kStaged = kCoarse && kLanes < 16;
+
+  // The halves of a coarse function. GELU's tanh form is within 0.0005 of the exact one.
+  INLINE Vec begin(Vec x) const {
+    constexpr bool kSwish = kFunction == Function::kCoarseSwish;
+    return coarse_exp2(x * (kSwish ? splat(-1.44269504f * a) : -2.3022082f - 0.10294324f * (x * x)));
+  }
+  INLINE Vec finish(Vec x, Vec begun, Vec& slope) const {
+    Vec rest;
+    const Vec s = coarse_logistic(begun, rest);
+    slope = s + x * s * rest * (kFunction == Function::kCoarseSwish ? splat(a) : 1.59576912f + 0.21406445f * (x * x));
+    return x * s;
+  }
+  INLINE Vec finish(Vec x, Vec begun) const { return x * coarse_reciprocal(1.f + begun); }
 
   INLINE uint32_t steep_bits(Vec x) const {
     if constexpr (kFunction == Function::kLeaky) return greater_bits(x, Vec{});
@@ -106,14 +125,7 @@ struct ActivationFunction {
       slope = s + x * s * (1.f - s) * (linear + 3.f * cubic);
       return x * s;
     }
-    if constexpr (kFunction == Function::kCoarseSwish || kFunction == Function::kCoarseGelu) {
-      constexpr bool kSwish =
-          kFunction == Function::kCoarseSwish;  // GELU's tanh form is within 0.0005 of the exact one
-      Vec rest;
-      const Vec s = coarse_logistic(x * (kSwish ? splat(-1.44269504f * a) : -2.3022082f - 0.10294324f * (x * x)), rest);
-      slope = s + x * s * rest * (kSwish ? splat(a) : 1.59576912f + 0.21406445f * (x * x));
-      return x * s;
-    }
+    if constexpr (kCoarse) return finish(x, begin(x), slope);
     if constexpr (kFunction == Function::kGelu) {
       Vec density;
       const Vec cdf = normal_cdf(x, density);

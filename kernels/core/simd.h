@@ -254,6 +254,16 @@ INLINE Shorts to_bf16(Vec v, std::index_sequence<I...>) {
 #endif
 }
 
+// Two vectors, end to end. On AVX2 that takes half of the slow shuffles across a register.
+INLINE void store_bf16(uint16_t* to, Vec a, Vec b) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  const auto upper = [](Vec v) { return (__m256i)(((Words)v + 0x8000) >> 16); };
+  store(to, _mm256_permute4x64_epi64(_mm256_packus_epi32(upper(a), upper(b)), 0xd8));
+#else
+  store(to, to_bf16(a, kLaneOrder)), store(to + kLanes, to_bf16(b, kLaneOrder));
+#endif
+}
+
 // 1 / v, to 11 bits or more.
 INLINE Vec coarse_reciprocal(Vec v) {
 #if defined(__AVX512F__)

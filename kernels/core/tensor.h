@@ -40,6 +40,16 @@ struct Reals {
     if (bf16) return store(static_cast<uint16_t*>(data) + i, to_bf16(v, kLaneOrder), n);
     store(static_cast<float*>(data) + i, v, n);
   }
+  // Sets the first `count` elements to the vectors `value(i, n)`, and prefetches those that lie `ahead` of them.
+  template <class F>
+  INLINE void fill(Index count, Index ahead, F value) const {
+    Index i = 0;
+    for (; bf16 && i + 2 * kLanes <= count; i += 2 * kLanes) {
+      fetch(i + ahead), store_bf16(static_cast<uint16_t*>(data) + i, value(i, kLanes), value(i + kLanes, kLanes));
+    }
+    for (; i + kLanes <= count; i += kLanes) fetch(i + ahead), set(i, value(i, kLanes));
+    if (i < count) set(i, value(i, count - i), count - i);
+  }
   INLINE void fetch(Index i) const { __builtin_prefetch(static_cast<char*>(data) + (i << (bf16 ? 1 : 2)), 0, 2); }
   INLINE float at(Index i) const {
     if (!bf16) return static_cast<float*>(data)[i];

@@ -149,10 +149,14 @@ Kernel norm_backward(Threads pool, Tensor gradient, Tensor addend, Tensor out, T
           with_type(from, [=, rows = chunk.rows](Reals upstream) __attribute__((always_inline)) {
             for_vectors(channels, LAMBDA(Index c, Index n) {
               const Vec a = load(scale + c, n), b = load(shift + c, n);
+              for (Index r = 0, i = c; function.kStaged && r < rows; ++r, i += channels) {
+                store(g + i, function.begin(load(u + i) * a + b), n);
+              }
               for (Index r = 0, i = c; r < rows; ++r, i += channels) {
                 Vec slope;
                 upstream.fetch(kFetchAhead + c * rows + r * kLanes);
-                function(load(u + i) * a + b, slope);
+                const Vec y = load(u + i) * a + b;
+                function.kStaged ? function.finish(y, load(g + i, n), slope) : function(y, slope);
                 store(g + i, upstream.get(i, n) * slope, n);
               }
             });
@@ -176,13 +180,16 @@ Kernel norm_backward(Threads pool, Tensor gradient, Tensor addend, Tensor out, T
                   more = addend.reals() + chunk.offset;
       const float *a = tables + 3 * (chunk.frame / frames) * width, *b = a + width, *term = b + width;
       const auto dx = [=](Index i, Index c) __attribute__((always_inline)) {
-        to.fetch(i + kFetchAhead);
         return load(a + c) * load(g + i) + (load(b + c) * load(u + i) + load(term + c));
       };
       if (to.bf16 && !more && !side) {
-        return for_channels(chunk.rows, channels, LAMBDA(Index i, Index c, Index n) { Reals{to.data, true}.set(i, dx(i, c), n); });
+        for (Index i = 0, end = chunk.size, length = channels; i < end; i += length) {
+          Reals{static_cast<uint16_t*>(to.data) + i, true}.fill(length, kFetchAhead, LAMBDA(Index c, Index) { return dx(i + c, c); });
+        }
+        return;
       }
       for_channels(chunk.rows, channels, LAMBDA(Index i, Index c, Index n) {
+        to.fetch(i + kFetchAhead);
         const Vec v = more ? dx(i, c) + more.get(i, n) : dx(i, c);
         if (side) side.set(i, load(g + i), n);
         if (to) to.set(i, v, n);

@@ -45,7 +45,8 @@ Kernel max_pool(Threads pool, Tensor x, Tensor out, Tensor winners, Window windo
           Vec best[4] = {splat(-INFINITY), splat(-INFINITY), splat(-INFINITY), splat(-INFINITY)};
           for (Index h = 0; h < count; ++h) {
             UNROLL
-            for (int v = 0; v < 4; ++v) best[v] = vmax(values.get(hits[h].pixel * channels + done + v * kLanes), best[v]);
+            for (int v = 0; v < 4; ++v)
+              best[v] = vmax(values.get(hits[h].pixel * channels + done + v * kLanes), best[v]);
           }
           UNROLL
           for (int v = 0; v < 4; ++v) to.set(output + done + v * kLanes, best[v]);

@@ -91,10 +91,12 @@ struct Plane {
     const Index stride = pixels.strides[0], count = length;
     const T* from = static_cast<const T*>(pixels.data) + rows.first(row) * stride + origin;
     const float* weights = rows.weights(row);
+    const Index ahead = taps * stride;  // rows that come next
     Index i = 0;
     for (; i + 4 * kLanes <= count; i += 4 * kLanes, to += 4 * kSpacing) {
       Vec sums[4] = {};
       for (Index k = 0; k < taps; ++k) {
+        __builtin_prefetch(from + k * stride + i + ahead);
         UNROLL
         for (Index j = 0; j < 4; ++j) sums[j] += weights[k] * values(from + k * stride + i + j * kLanes, kLanes);
       }
@@ -174,10 +176,13 @@ bool is_plain_rgb(const Plane& plane, const Tensor& matrix, const Tensor& out) {
   return plain;
 }
 
-template <size_t... I>
-INLINE Vec rgb_of(Vec fours, bool reversed, std::index_sequence<I...>) {
-  if (reversed) return SHUFFLE(Ints, fours, fours, ((I / 3 * 4 + 2 - I % 3) % kLanes)...);
-  return SHUFFLE(Ints, fours, fours, ((I / 3 * 4 + I % 3) % kLanes)...);
+// Drops every fourth byte of four pixels.
+INLINE void put_rgb(uint8_t* to, const uint8_t* fours, bool reversed, Index bytes) {
+  using Sixteen = uint8_t __attribute__((vector_size(16)));
+  const Sixteen v = load<Sixteen>(fours);
+  const Sixteen rgb = reversed ? SHUFFLE(Sixteen, v, v, 2, 1, 0, 6, 5, 4, 10, 9, 8, 14, 13, 12, 0, 0, 0, 0)
+                               : SHUFFLE(Sixteen, v, v, 0, 1, 2, 4, 5, 6, 8, 9, 10, 12, 13, 14, 0, 0, 0, 0);
+  bytes >= 16 ? std::memcpy(to, &rgb, 16) : std::memcpy(to, &rgb, std::min<Index>(bytes, 12));
 }
 
 // That case, which is a detector's, needs no transposing: each pixel takes four lanes, and a row stays in the L1 cache.
@@ -186,7 +191,8 @@ void resample_plain_rgb(const Plane& plane, const Tensor& out) {
   const Index width = out.shape[1], step = plane.pixels.strides[1];
   const bool reversed = plane.pixels.strides[2] < 0;
   std::vector<Vec> line(ceil_div(plane.length + step, kLanes) + 1);
-  std::vector<const float*> firsts(round_up(width, kPixels));
+  std::vector<const float*> firsts(round_up(width, kLanes));
+  std::vector<uint8_t> pixels(4 * firsts.size());
   std::vector<float> shares(4 * firsts.size());  // of the second tap
   for (Index x = 0; x < Index(firsts.size()); ++x) {
     const Index column = std::min(x, width - 1);
@@ -194,13 +200,18 @@ void resample_plain_rgb(const Plane& plane, const Tensor& out) {
     std::fill_n(&shares[4 * x], 4, 1 - plane.columns.weights(column)[0]);
   }
   const float *const *first = firsts.data(), *share = shares.data();
+  uint8_t* fours = pixels.data();
   for (Index row = 0; row < out.shape[0]; ++row) {
     plane.filter_row<uint8_t, 1>(row, plane.rows.count(row), line.data());
     uint8_t* to = out.bytes() + row * out.strides[0];
-    for (Index x = 0; x < width; x += kPixels) {
-      const Vec left = load_fours(first + x, 0), right = load_fours(first + x, step);
-      put(to + 3 * x, rgb_of(left + load(share + 4 * x) * (right - left), reversed, kLaneOrder), 3 * (width - x));
+    for (Index x = 0; x < width; x += kLanes) {
+      const auto part = LAMBDA(Index at) {
+        const Vec left = load_fours(first + at, 0), right = load_fours(first + at, step);
+        return convert<Ints>(vmin(vmax(left + load(share + 4 * at) * (right - left) + 0.5f, Vec{}), splat(255)));
+      };
+      store(fours + 4 * x, narrow(part(x), part(x + kPixels), part(x + 2 * kPixels), part(x + 3 * kPixels)));
     }
+    for (Index x = 0; x < width; x += 4) put_rgb(to + 3 * x, fours + 4 * x, reversed, 3 * (width - x));
   }
 }
 
