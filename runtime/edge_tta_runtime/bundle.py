@@ -97,6 +97,9 @@ class _Engine(GraphEngine):
     def predict(self, *arguments: Any, **settings: Any) -> Any:
         return self._checked(super().predict(*arguments, **settings))
 
+    def predict_aside(self, *arguments: Any) -> Any:
+        return self._checked(super().predict_aside(*arguments))
+
     def serve(self, *arguments: Any, **settings: Any) -> Any:
         return self._checked(super().serve(*arguments, **settings))
 

@@ -116,6 +116,9 @@ class Engine(Protocol):
     def predict(self, inputs: Batch, values: Array, statistics: Statistics) -> dict[str, Array]:
         """Plain inference with fixed statistics, on any number of frames. Calls from two threads take turns."""
 
+    def predict_aside(self, inputs: Batch, values: Array, statistics: Statistics) -> dict[str, Array]:
+        """`predict` for one frame of a learning job. It never holds up serving, and spoils the recording in slot 0."""
+
     def serve(self, inputs: Batch, values: Array, statistics: Statistics) -> Logits:
         """The logits of `predict`. Under `plan.screen` they may be `Screened`, and then `inputs` must never change."""
 

@@ -184,6 +184,15 @@ class GraphEngine:
                 self._execute(self._serve, inputs, slice(frame, frame + 1), outputs)
         return outputs
 
+    def predict_aside(self, inputs: Batch, values: Array, statistics: Statistics) -> dict[str, Array]:
+        outputs, space = self._empty_outputs(inputs), self._spaces["0"]
+        if self._serve.schedule.layout(1, self.plan.bf16, self.plan.storage).peak_bytes > len(space.arena):
+            return self.forward(inputs, values, statistics, 0.0, record=False).outputs
+        self._latest.pop(0, None)
+        space.load(values, statistics)
+        self._execute(self._program("serve", 0, 1, None), inputs, slice(None), outputs)
+        return outputs
+
     def serve(self, inputs: Batch, values: Array, statistics: Statistics) -> Logits:
         if self._screener is None:
             return self.predict(inputs, values, statistics)["logits"]

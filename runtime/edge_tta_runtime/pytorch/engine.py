@@ -120,6 +120,9 @@ class TorchEngine:
             self._served = values, statistics
             return self._infer(network, inputs, serving_frames(self.plan))
 
+    def predict_aside(self, inputs: Batch, values: Array, statistics: Statistics) -> dict[str, Array]:
+        return self.forward(inputs, values, statistics, 0.0, record=False).outputs
+
     def serve(self, inputs: Batch, values: Array, statistics: Statistics) -> Array:
         return self.predict(inputs, values, statistics)["logits"]
 

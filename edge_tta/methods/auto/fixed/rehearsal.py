@@ -60,12 +60,17 @@ class Rehearsal:
         self.steps = 0
         self._length = min(max(_FULL_PIXELS / math.prod(window.spec.shape[:2]), 1), _MOST_LONGER)
 
+    def _frame(self, picture: Array) -> Batch:
+        return {self._window.spec.name: self._window.padded(picture)[None]}
+
     def _forward(self, picture: Array, weights: Weights, share: float | Array = 0.0, record: bool = False) -> Recording:
-        frame = {self._window.spec.name: self._window.padded(picture)[None]}
-        return self._engine.forward(frame, *weights, share, record=record)
+        return self._engine.forward(self._frame(picture), *weights, share, record=record)
+
+    def _outputs(self, picture: Array, weights: Weights) -> Batch:
+        return self._engine.predict_aside(self._frame(picture), *weights)
 
     def _answer(self, clear: Array) -> _Answer:
-        outputs = self._forward(clear, self.frozen).outputs
+        outputs = self._outputs(clear, self.frozen)
         logits = outputs["logits"][0]
         return _Answer(self._task.target(logits), outputs.get("features"), self._task.confidence(logits))
 
@@ -78,11 +83,11 @@ class Rehearsal:
         return loss, {"logits": slope[None]}
 
     def confidence(self, picture: Array, weights: Weights) -> float:
-        return self._task.confidence(self._forward(picture, weights).outputs["logits"][0])
+        return self._task.confidence(self._outputs(picture, weights)["logits"][0])
 
     def examine(self, weights: Weights) -> Marks:
         def marks(place: int, lesson: Lesson) -> Marks:
-            task, outputs = self._task, self._forward(lesson.shifted, weights).outputs
+            task, outputs = self._task, self._outputs(lesson.shifted, weights)
             logits = outputs["logits"][0]
             if not np.isfinite(logits.sum()):
                 return Marks(0.0, np.inf, 0.0, 0.0)
@@ -118,7 +123,7 @@ class Rehearsal:
         """The share of the model's classes that the clear view never showed, and so could be forgotten."""
         task, whole, seen = self._task, Geometry.whole(*self._window.spec.shape[1::-1]), set[str]()
         for clear in self._lessons.examples():
-            seen.update(task.found(task.result(self._forward(clear, self.frozen).outputs["logits"][0], whole)))
+            seen.update(task.found(task.result(self._outputs(clear, self.frozen)["logits"][0], whole)))
         return 1 - len(seen) / max(len(self._engine.info.labels), 1)
 
     def _gradient(self, weights: Weights) -> Array | None:
