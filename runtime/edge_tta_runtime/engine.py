@@ -69,6 +69,7 @@ class Needs:
     job_bytes: int = 0  # what a learning job holds besides, whichever camera it is for
     prepared: str = ""  # the prefix of the `info.prepared` arrays that it reads
     screen: Screen | None = None  # the rows that `serve` must give; only if nothing but norms is trained
+    last_batch: int = 0  # under `min_batch`: tried only when nothing else is left to give up but layers
 
 
 @dataclass(frozen=True)

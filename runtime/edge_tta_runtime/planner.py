@@ -41,6 +41,8 @@ def _learning_plans(info: ModelInfo, needs: Needs, wanted: Plan, droppings: tupl
         for batch in _batches(needs):
             for last in thrifty(replace(wanted, batch=batch, drop_weights=drop_weights)):
                 yield last
+    if 0 < needs.last_batch < last.batch:
+        yield (last := replace(last, batch=needs.last_batch))
     layers = list(dict.fromkeys(parameter.layer for parameter in needs.trainable))
     if needs.prefers == "early":
         layers.reverse()

@@ -38,6 +38,15 @@ def test_each_lower_ceiling_gives_up_more_until_the_named_smallest_one(choose):
     assert choose(refusal.value.needed_bytes).planned_bytes <= refusal.value.needed_bytes
 
 
+def test_the_last_batch_comes_after_dropping_weights_and_before_giving_up_layers(tiny_bundle):
+    model = Bundle(tiny_bundle)
+    plans = list(planner.ladder(model, Needs("gradients", 16, 8, model.info.affine, last_batch=6)))
+    place = [plan.batch for plan in plans].index(6)
+    before, first, after = plans[place - 1 : place + 2]
+    assert (before.batch, before.drop_weights, first.trainable) == (8, True, model.info.affine)
+    assert after.batch == 6 and len(after.trainable) < len(first.trainable)
+
+
 def test_buffers_share_memory_only_when_their_lives_do_not_overlap():
     lives = {"a": arena.Life(0, 1), "b": arena.Life(1, 2), "c": arena.Life(2, 3), "d": arena.Life(3, 4)}
     offsets, heights = arena.place({"a": 640, "b": 64, "c": 128, "d": 128}, lives, [("d", "c")], 5)

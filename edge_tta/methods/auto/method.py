@@ -57,6 +57,7 @@ class Auto(Method):
             ("logits", "features") if rehearses and "features" in info.outputs and not task.dense else ("logits",),
             storage=Storage(4),
             bf16=True,
+            last_batch=6,
             prefers="early",
             keeps_values=True,
             value_copies=12 + cls.config.remembered * (2 * task.self_taught + rehearses),
