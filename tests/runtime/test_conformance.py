@@ -98,6 +98,8 @@ def test_predictions_use_the_values_and_statistics_given(name, engine):
             expected = autograd(name, running, batch, given[0], [0] * 4, given[1])[0]
             found = running.predict(batch, *given)
             assert all(np.allclose(found[key], expected[key].detach(), atol=2e-4) for key in running.plan.outputs)
+            aside = running.predict_aside({key: value[:1] for key, value in batch.items()}, *given)
+            assert all(np.allclose(aside[key], expected[key][:1].detach(), atol=2e-4) for key in running.plan.outputs)
 
 
 @pytest.mark.parametrize("part", ["affine", "parameters", "last"])

@@ -12,6 +12,7 @@ from torch import nn
 import detectors
 import edge_tta
 from edge_tta.cli import main
+from edge_tta.methods.auto.fixed.rehearsal import Rehearsal
 from edge_tta.session import state
 from edge_tta.tasks.detection.boxes import pairs
 
@@ -68,6 +69,19 @@ def test_fog_is_rehearsed_and_left_and_resumed(adapter):
     assert not any(each.adapted for each in play(adapter, 40))
     assert recall(play(adapter, 20, FOG)) > 0.9
     assert adapter.report()["updates"] == report["updates"]
+
+
+def test_steps_that_teach_one_answer_to_everything_are_taken_back(adapter, monkeypatch):
+    examine, descent, rates = Rehearsal.examine, Rehearsal._descent, []
+
+    def blunted_at_first(self, weights):
+        marks = examine(self, weights)
+        return marks._replace(loss=0, agreement=1, contrast=-1) if rates == [1] else marks
+
+    monkeypatch.setattr(Rehearsal, "examine", blunted_at_first)
+    monkeypatch.setattr(Rehearsal, "_descent", lambda *given: rates.append(given[-1]) or descent(*given))
+    results = play(taught(adapter), 20, FOG)
+    assert rates == [1, 0.5] and recall(results) > 0.9 and adapter.report()["gauges"]["rehearsal_after"] < 1
 
 
 def test_a_second_of_clear_frames_is_enough(adapter):
