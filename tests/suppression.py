@@ -10,7 +10,7 @@ def plain_nms(boxes, classes, iou=0.45):
         return max(box[2] - box[0], 0) * max(box[3] - box[1], 0)
 
     def overlap(one, other):
-        shared = area([*map(max, one[:2], other[:2], strict=True), *map(min, one[2:], other[2:], strict=False)])
+        shared = area([*map(max, one[:2], other[:2], strict=True), *map(min, one[2:], other[2:], strict=True)])
         return shared / (area(one) + area(other) - shared)
 
     boxes, kept = np.asarray(boxes).tolist(), []

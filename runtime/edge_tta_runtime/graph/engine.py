@@ -185,9 +185,10 @@ class GraphEngine:
         return outputs
 
     def predict_aside(self, inputs: Batch, values: Array, statistics: Statistics) -> dict[str, Array]:
-        outputs, space = self._empty_outputs(inputs), self._spaces["0"]
+        space = self._spaces["0"]
         if self._serve.schedule.layout(1, self.plan.bf16, self.plan.storage).peak_bytes > len(space.arena):
             return self.forward(inputs, values, statistics, 0.0, record=False).outputs
+        outputs = self._empty_outputs(inputs)
         self._latest.pop(0, None)
         space.load(values, statistics)
         self._execute(self._program("serve", 0, 1, None), inputs, slice(None), outputs)
