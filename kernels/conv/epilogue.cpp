@@ -22,37 +22,14 @@ __attribute__((noinline)) void write_as(const Function function, const FoldedEpi
     residual.fetch(r * residual_step + c + residual_ahead);
     return residual.get(r * residual_step + c, n);
   };
-  const auto before = LAMBDA(Index r, Index c, Index n) {
-    Vec v = load(sums + r * pitch + c);
-    if (kRanges) v = (v - ranges[r].zero * load(column_sums + c)) * ranges[r].step;
-    v = v * load(factor + c) + load(term + c);
-    return kAdds && !last ? v + more(r, c, n) : v;
-  };
-  const auto write = LAMBDA(Index r, auto activated) {
+  for (Index r = 0; r < rows; ++r) {
     Reals{out + r * out_step, kBf16}.fill(columns, out_ahead, LAMBDA(Index c, Index n) {
-      return kAdds && last ? activated(c, n) + more(r, c, n) : activated(c, n);
+      Vec v = load(sums + r * pitch + c);
+      if (kRanges) v = (v - ranges[r].zero * load(column_sums + c)) * ranges[r].step;
+      v = v * load(factor + c) + load(term + c);
+      return !kAdds ? function(v) : last ? function(v) + more(r, c, n) : function(v + more(r, c, n));
     });
-  };
-  if constexpr (Function::kStaged) {
-    alignas(64) float inputs[kStagedFloats], begun[kStagedFloats];
-    const Index width = round_up(columns, kLanes), together = kStagedFloats / width;
-    for (Index first = 0; together && first < rows; first += together) {
-      const Index count = std::min(together, rows - first);
-      for (Index r = 0; r < count; ++r) {
-        _Pragma("GCC unroll 2") for (Index c = 0; c < columns; c += kLanes) {
-          const Vec v = before(first + r, c, columns - c);
-          store(inputs + r * width + c, v), store(begun + r * width + c, function.begin(v));
-        }
-      }
-      for (Index r = 0; r < count; ++r) {
-        write(first + r, LAMBDA(Index c, Index) {
-          return function.finish(load(inputs + r * width + c), load(begun + r * width + c));
-        });
-      }
-    }
-    if (together) return;
   }
-  for (Index r = 0; r < rows; ++r) write(r, LAMBDA(Index c, Index n) { return function(before(r, c, n)); });
 }
 
 template <class F>

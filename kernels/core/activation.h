@@ -29,13 +29,6 @@ INLINE Vec coarse_exp2(Vec t) {
 #endif
 }
 
-// 1 / (1 + power). `rest` is one minus that, which a subtraction would leave with all of the reciprocal's error.
-INLINE Vec coarse_logistic(Vec power, Vec& rest) {
-  const Vec s = coarse_reciprocal(1.f + power);
-  rest = vmin(power * s, splat(1));  // also where the power is infinite
-  return s;
-}
-
 // The standard normal distribution function, by Abramowitz and Stegun 26.2.17, and the density that it needs.
 INLINE Vec normal_cdf(Vec x, Vec& density) {
   density = 0.39894228f * vexp(-0.5f * x * x);
@@ -60,8 +53,6 @@ enum class Function {
   kCoarseGelu
 };
 
-constexpr Index kStagedFloats = 768;  // that wait between the halves of a staged function
-
 template <Function kFunction>
 struct ActivationFunction {
   float a, b;
@@ -71,22 +62,21 @@ struct ActivationFunction {
       kFunction == Function::kClip || kFunction == Function::kLeaky || kFunction == Function::kHardSigmoid;
   static constexpr bool kSmooth = !kTwoSlopes && kFunction != Function::kNone;
 
-  static constexpr bool kCoarse = kFunction == Function::kCoarseSwish || kFunction == Function::kCoarseGelu;
-  // A small core cannot overlap chains of instructions as long as these, so a run of values takes a loop for each half.
-  static constexpr bool kStaged = kCoarse && kLanes < 16;
-
-  // The halves of a coarse function. GELU's tanh form is within 0.0005 of the exact one.
-  INLINE Vec begin(Vec x) const {
+  // SiLU and GELU are x times a distribution function, and so ReLU less |x| times its tail. One over a power of a
+  // cubic fits that tail, in fewer instructions than an exponential takes. The result is good to 0.001.
+  INLINE Vec coarse(Vec x, Vec& slope) const {
     constexpr bool kSwish = kFunction == Function::kCoarseSwish;
-    return coarse_exp2(x * (kSwish ? splat(-1.44269504f * a) : -2.3022082f - 0.10294324f * (x * x)));
+    const Vec t = vabs(x);
+    const Vec cubic = kSwish
+                          ? 1.1881875f + t * (0.1541345f * a + t * (0.043787f * a * a + t * (0.0036108f * a * a * a)))
+                          : 1.0900979f + t * (0.1167323f + t * (0.0317562f + t * 0.0195332f));
+    const Vec square = cubic * cubic, fourth = square * square;
+    const Vec tail = coarse_reciprocal(kSwish ? fourth : fourth * fourth);
+    const Vec gain = kSwish ? splat(a) : 1.59576912f + 0.21406445f * (t * t);  // the second is of GELU's tanh form
+    const Vec below = tail - t * (tail - tail * tail) * gain;
+    slope = x < 0.f ? below : 1.f - below;
+    return (Vec)larger((Ints)x, Ints{}) - t * tail;
   }
-  INLINE Vec finish(Vec x, Vec begun, Vec& slope) const {
-    Vec rest;
-    const Vec s = coarse_logistic(begun, rest);
-    slope = s + x * s * rest * (kFunction == Function::kCoarseSwish ? splat(a) : 1.59576912f + 0.21406445f * (x * x));
-    return x * s;
-  }
-  INLINE Vec finish(Vec x, Vec begun) const { return x * coarse_reciprocal(1.f + begun); }
 
   INLINE uint32_t steep_bits(Vec x) const {
     if constexpr (kFunction == Function::kLeaky) return greater_bits(x, Vec{});
@@ -125,7 +115,7 @@ struct ActivationFunction {
       slope = s + x * s * (1.f - s) * (linear + 3.f * cubic);
       return x * s;
     }
-    if constexpr (kCoarse) return finish(x, begin(x), slope);
+    if constexpr (kFunction == Function::kCoarseSwish || kFunction == Function::kCoarseGelu) return coarse(x, slope);
     if constexpr (kFunction == Function::kGelu) {
       Vec density;
       const Vec cdf = normal_cdf(x, density);
@@ -155,7 +145,7 @@ struct Activation {
   // The form to use for results that are stored like these.
   Activation for_precision(Reals results) const {
     Activation chosen = *this;
-    if (results.bf16 && function == Function::kSwish) chosen.function = Function::kCoarseSwish;
+    if (results.bf16 && function == Function::kSwish && a > 0) chosen.function = Function::kCoarseSwish;
     if (results.bf16 && (function == Function::kGelu || function == Function::kGeluTanh))
       chosen.function = Function::kCoarseGelu;
     return chosen;

@@ -149,14 +149,10 @@ Kernel norm_backward(Threads pool, Tensor gradient, Tensor addend, Tensor out, T
           with_type(from, [=, rows = chunk.rows](Reals upstream) __attribute__((always_inline)) {
             for_vectors(channels, LAMBDA(Index c, Index n) {
               const Vec a = load(scale + c, n), b = load(shift + c, n);
-              for (Index r = 0, i = c; function.kStaged && r < rows; ++r, i += channels) {
-                store(g + i, function.begin(load(u + i) * a + b), n);
-              }
               for (Index r = 0, i = c; r < rows; ++r, i += channels) {
                 Vec slope;
                 upstream.fetch(kFetchAhead + c * rows + r * kLanes);
-                const Vec y = load(u + i) * a + b;
-                function.kStaged ? function.finish(y, load(g + i, n), slope) : function(y, slope);
+                function(load(u + i) * a + b, slope);
                 store(g + i, upstream.get(i, n) * slope, n);
               }
             });

@@ -32,17 +32,7 @@ void activate_run(const Activation& activation, Reals x, Reals residual, Reals o
       });
     } else if (!residual && !x.bf16 && out.bf16) {  // a norm layer's usual case
       const Reals from{x.data, false}, to{out.data, true};
-      if (!function.kStaged)
-        return to.fill(count, kFetchAhead, LAMBDA(Index i, Index n) { return function(from.get(i, n)); });
-      alignas(64) float begun[kStagedFloats];
-      for (Index first = 0; first < count; first += kStagedFloats) {
-        const float* part = static_cast<float*>(x.data) + first;
-        const Index size = std::min(kStagedFloats, count - first);
-        for_vectors(size, LAMBDA(Index i, Index n) { store(begun + i, function.begin(load(part + i, n))); });
-        Reals{(to + first).data, true}.fill(
-            size, kFetchAhead,
-                LAMBDA(Index i, Index n) { return function.finish(load(part + i, n), load(begun + i)); });
-      }
+      to.fill(count, kFetchAhead, LAMBDA(Index i, Index n) { return function(from.get(i, n)); });
     } else {
       for_vectors(count, LAMBDA(Index i, Index n) { out.set(i, function(input(i, n)), n); });
     }
