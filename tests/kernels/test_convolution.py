@@ -118,7 +118,7 @@ def test_a_norm_a_residual_and_an_activation_follow_in_the_same_pass(channels, c
 @pytest.mark.parametrize("sign", [1, -1])
 def test_int8_does_not_saturate_on_the_largest_products(sign):
     case = Case(0, (3, 3), (1, 512, 16), 3, 1, 1, 0)
-    levels, scale = layouts.quantise(np.full_like(case.w, sign))
+    levels, scale = np.full(case.w.shape, 127 * sign, np.int8), np.full(16, 1 / 127, np.float32)
     out = case.run(np.ones_like(case.x), levels, scale, case.y.shape, False)
     np.testing.assert_allclose(out, sign * 512 * 9, rtol=1e-5)
 
@@ -129,6 +129,19 @@ def test_winograd_in_integers_does_not_overflow_on_the_patterns_that_its_transfo
     case.x[:], case.w[:] = np.outer(wave, wave)[..., None], np.outer(wave[:3], wave[:3])
     out = case.run(case.x, *layouts.quantise(case.w), case.y.shape, False)
     np.testing.assert_allclose(out, case.direct(case.x, case.w), atol=0.02 * 256 * 9)
+
+
+@pytest.mark.parametrize("shape", [(20, 3, 6, 6), (16, 40, 1, 1), (16, 10, 3, 3), (16, 64), (16, 2)])
+@pytest.mark.parametrize("draw", ["normal", "uniform"])
+def test_quantised_weights_cannot_overflow_a_sum_of_sixteen_bits(shape, draw):
+    weights = np.float32(getattr(np.random.default_rng(0), draw)(size=shape))
+    levels, scale = layouts.quantise(weights)
+    words = layouts.pack(levels, 1)[0].astype(int)
+    words = words.reshape(len(words), -1, 16, 2, 2)
+    together = np.concatenate([words[:, :-1], words[:, 1:]], axis=-1)
+    assert 127 * max(np.maximum(sign * together, 0).sum(-1).max(initial=0) for sign in (1, -1)) < 2**15
+    assert (np.abs(levels.T * scale - weights.T) <= 0.501 * scale).all()
+    assert np.abs(levels).reshape(len(levels), -1).max(axis=1).min() >= 64
 
 
 @pytest.mark.parametrize("spread", [30, 60, 127])

@@ -6,6 +6,7 @@ from ..info import Array
 from ..native import kernels
 
 PANEL: int = kernels.PANEL
+_SHORT_SUM = 256  # levels: with what rounding may add, 127 times this is still under 2^15
 
 
 def _padded(array: Array, axis: int, unit: int) -> Array:
@@ -57,7 +58,22 @@ def transposed_shape(packed: Array, inputs: int, outputs: int) -> tuple[int, ...
     return groups, -(-inputs // groups // PANEL), taps, -(-outputs // groups // (width // PANEL)), width
 
 
+def _largest_short_sum(weights: Array) -> Array:
+    """For each output channel, the most that four weights of one sign add up to, where AVX2 sums them in 16 bits.
+
+    Those are the same half of two words in a row.
+    """
+    halves = _padded(weights.reshape(*weights.shape[:2], -1).swapaxes(1, 2), 2, 4).reshape(len(weights), -1, 2, 2)
+    sums = (np.maximum(signed[..., 0], 0) + np.maximum(signed[..., 1], 0) for signed in (halves, -halves))
+    return np.maximum(*((each[:, 1:] + each[:, :-1]).max(axis=(1, 2), initial=0) for each in sums))
+
+
 def quantise(weights: Array) -> tuple[Array, Array]:
-    """Symmetric 8-bit levels, and one scale for each output channel."""
-    scale = np.maximum(np.abs(weights).reshape(len(weights), -1).max(axis=1) / 127, 1e-30).astype(np.float32)
+    """Symmetric 8-bit levels, and one scale for each output channel.
+
+    The scale is large enough that no 16-bit sum can overflow, so every product takes the kernels' faster way. Trained
+    weights are mostly small, and that costs them a few percent of their precision.
+    """
+    largest = np.abs(weights).reshape(len(weights), -1).max(axis=1)
+    scale = np.maximum(np.maximum(largest / 127, _largest_short_sum(weights) / _SHORT_SUM), 1e-30).astype(np.float32)
     return np.rint(weights / scale.reshape(-1, *[1] * (weights.ndim - 1))).astype(np.int8), scale
