@@ -15,7 +15,8 @@ constexpr Index kNrVectors = kLanes == 8 ? 2 : 4;
 constexpr Index kNr = kNrVectors * kLanes;               // columns of a strip, and floats between rows of sums
 constexpr Index kBlockWords = kLanes == 16 ? 128 : 256;  // so that a block of the right operand stays in the L1 cache
 // Sums are handed on this many rows at a time, while they are in the L1 cache. The last group takes a short remainder.
-constexpr Index kGroupRows = 24, kMostGroupRows = 36;
+constexpr Index kGroupRows = 24 * 64 / kNr, kMostGroupRows = kGroupRows * 3 / 2;
+constexpr Index kPairingRows = 24;  // fewer do not repay `pair_words`
 
 // What a word holds.
 enum class Word { kFloat, kShorts, kBytes };
@@ -82,7 +83,7 @@ INLINE void multiply(Word word, const float* const* rows, Index count, const std
     prefetcher.weights = {right.data + (last ? panels * right.stride : blocks[b + 1][0].right * kPanel), right.stride};
     prefetcher.panels = panels;
     Runs block{blocks[b].data(), blocks[b].data() + blocks[b].size()};
-    if (kHasDot8 && word == Word::kBytes && count >= kGroupRows)
+    if (kHasDot8 && word == Word::kBytes && count >= kPairingRows)
       block = pair_words(block, right, reinterpret_cast<Run*>(room));
     for (Index row = 0, height; row < count; row += height) {
       height = count - row <= kMostGroupRows ? count - row : kGroupRows;
