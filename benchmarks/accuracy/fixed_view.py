@@ -54,21 +54,22 @@ def moved(frame, story, index, is_later):
 class Trial:
     """One model on one clip."""
 
-    def __init__(self, given, name):
-        self.given, self.footage = given, Footage(given.data, given.cache, name)
-        self.frozen = edge_tta.load(given.bundle, "frozen", threads=1)
+    def __init__(self, data, cache, bundle, clip, seed=0, is_quick=False, clear_classes=None):
+        self.footage, self.bundle = Footage(data, cache, clip), bundle
+        self.seed, self.is_quick, self.clear_classes = seed, is_quick, clear_classes
+        self.frozen = edge_tta.load(bundle, "frozen", threads=1)
         self.score, self.labels = scores.of(self.frozen.task), self.frozen.info.labels
         self.score.labelled = False  # so that each box counts alike
         self.column = len(self.score.measures) - 1  # AP50, for boxes
-        self.has_guests = self.frozen.info.task == "detect" and not given.no_guests
-        self._truths, self._morning = {}, given.cache / f"{os.getpid()}.state"
+        self.has_guests = self.frozen.info.task == "detect"
+        self._truths, self._morning = {}, cache / f"{os.getpid()}.state"
         self._morning.unlink(missing_ok=True)
 
     def clear(self, story):
         frames = self.footage.clear()
-        if self.given.clear_classes:
+        if self.clear_classes:
             classes = [self.labels.index(file.parent.name) for file in self.footage.parts(False)]
-            frames = np.resize(frames[np.array(classes) < self.given.clear_classes], frames.shape)
+            frames = np.resize(frames[np.array(classes) < self.clear_classes], frames.shape)
         return (moved(frame, story, index, False) for index, frame in enumerate(frames))
 
     def later(self, shift, story, indices):
@@ -93,7 +94,7 @@ class Trial:
             return Truth(*(part[strangers] for part in truth[:3]))
         if self.footage.name != "pets" or result.boxes is None:
             return truth
-        table = np.loadtxt(self.given.data / "detection/pets/gt.txt", delimiter=",")
+        table = np.loadtxt(self.footage.data / "detection/pets/gt.txt", delimiter=",")
         boxes = table[table[:, 0] == CLIPS["pets"].shifted + index + 1, 2:6] * (640 / 768)
         boxes[:, :2] += (19, 6) if story == "nudged" else 0
         boxes[:, 2:] += boxes[:, :2]
@@ -113,12 +114,14 @@ class Trial:
 
     def frozen_marks(self, shift, story, indices, labelled=False):
         story = story if story in ("nudged", "shaking") else "sudden"
-        name = f"{self.given.bundle.stem}-{self.footage.name}-{shift}-{story}-{indices[0]}" + "-labelled" * labelled
-        return kept(self.given.cache / f"{name}.npy", lambda: self.marks(self.frozen, shift, story, indices, labelled))
+        name = f"{self.bundle.stem}-{self.footage.name}-{shift}-{story}-{indices[0]}" + "-labelled" * labelled
+        return kept(
+            self.footage.cache / f"{name}.npy", lambda: self.marks(self.frozen, shift, story, indices, labelled)
+        )
 
     def taught(self, shift, story):
         """An adapter that has lived through the story."""
-        adapter = edge_tta.load(self.given.bundle, threads=1, seed=self.given.seed)
+        adapter = edge_tta.load(self.bundle, threads=1, seed=self.seed)
         stride = 5 if story == "sparse" else 1
         before = [*self.later(shift, story, range(150))] if story == "dawn" else []
         if story == "sudden" and self._morning.exists():
@@ -134,7 +137,7 @@ class Trial:
             adapter((clear + (shifted - clear.astype(np.float32)) * (step / len(indices)) + 0.5).astype(np.uint8))
         for frame in self.later(shift, story, LEARNING[: 120 if indices else None : stride]):
             adapter(frame)
-            if adapter.history.event_counts["rehearsal"] and story == "sudden" and self.given.quick:
+            if adapter.history.event_counts["rehearsal"] and story == "sudden" and self.is_quick:
                 break
         return adapter
 
@@ -143,7 +146,7 @@ class Trial:
         adapter = self.taught(shift, story)
         report = adapter.report()
         if story == "restart":
-            adapter.save_state(state := self.given.cache / "restart.state")
+            adapter.save_state(state := self.footage.cache / "restart.state")
             adapter.reset()
             adapter.load_state(state)
             state.unlink()
@@ -183,7 +186,6 @@ def main():
     parser.add_argument("--set", action="append", default=[], help="a field of auto's Config, for an ablation")
     parser.add_argument("--clear-classes", type=int, help="the jig shows only so many classes while it is clear")
     parser.add_argument("--quick", action="store_true", help="score as soon as a course has ended")
-    parser.add_argument("--no-guests", action="store_true")
     parser.add_argument("--seed", type=int, default=0, help="of the lessons")
     given = parser.parse_args()
     given.cache.mkdir(parents=True, exist_ok=True)
@@ -191,7 +193,7 @@ def main():
     Auto.config = dataclasses.replace(Auto.config, **changes)
     print("clip, shift, story | clear | frozen | auto (95% interval of its gain) | won back | guests | notes")
     for name in given.clips.split(","):
-        trial = Trial(given, name)
+        trial = Trial(given.data, given.cache, given.bundle, name, given.seed, given.quick, given.clear_classes)
         rows = [trial.row(shift, story) for shift in given.shifts.split(",") for story in given.stories.split(",")]
         if shares := [row for row in rows if row is not None]:
             mean = np.mean(shares, axis=0)
