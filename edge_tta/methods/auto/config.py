@@ -10,21 +10,24 @@ class Config:
 
     # Which view is the clear one
     clarity: float = 0.3  # a change in the logarithm of detail over noise that makes one picture the better
-    confidence_weight: float = 5.0  # what the frozen model's loss of confidence on lessons counts for beside that
+    least_harm: float = 0.4  # by how much it must be worse to be rehearsed; a camera's exposure alone makes nearly that
+    confidence_weight: float = 5.0  # what the frozen model's loss of confidence in the new light counts for beside that
+    missing_detail: float = 1.5  # and what the share of the clear view's detail that is not found counts against it
     patience: int = 1000  # frames for which a clear view that cannot be found is waited for, at most
     radius: float = 1.5  # of a condition near the clear one, in spreads of the signature
     reach: float = 0.75  # how far a frame may be from a rehearsed condition, as a share of how far it is from clear
 
     # Rehearsal
     paired_share: float = 0.7  # of the shift that the first layer's statistics move by, before any step
-    rehearsal_lr: float = 2.5  # in the first layer, times the option `lr`
-    spares_late_layers: float = 0.5  # how much more steeply that falls with depth, if no class was ever in view
+    rehearsal_lr: float = 3.0  # in the first layer, times the option `lr`
+    spares_late_layers: float = 2.5  # how much more steeply that falls with depth, where most could be forgotten
     rehearsal_pull: float = 0.015  # towards the frozen values, in each step; less in a longer course
-    averaging: float = 0.1  # the share of the steps so far that the served values are an average of
+    averaging: float = 0.2  # the share of the steps so far that the served values are an average of
     matches_features: bool = True  # where the model ends in a linear head, its input is what is matched
     smudges: bool = True  # lessons get more blur where the view has more
-    hardens: bool = True  # lessons get more blur and JPEG at random
-    collages: float = 0.35  # the share of lessons with photographs in them, times that of classes never in view
+    hardens: bool = True  # lessons get more blur, more drops and another exposure at random
+    mirrors: bool = True  # half of the lessons are mirrored, unless answers have places
+    collages: float = 0.22  # the share of lessons with photographs in them, times that of classes never in view
     round_steps: int = 32  # in the first round; each further one doubles the steps so far
     most_steps: int = 128  # at 640 x 640. A smaller picture teaches and costs less, so it gets up to twice as many
     contrast_slack: float = 0.03  # how much worse a round may leave the model at telling held-out lessons apart

@@ -67,6 +67,14 @@ def test_the_end_of_a_shift_is_clearer(name):
     assert fit.is_matched and fit.clarity > Config.clarity
 
 
+def test_a_warmer_lamp_is_a_cast_and_its_end_is_none():
+    def warm(index):
+        return view(index) * (1.2, 0.9, 0.4)
+
+    assert imitation(view, warm).cast == pytest.approx(np.log((1.2 * 130 + 16) / (0.4 * 130 + 16)), abs=0.1)
+    assert imitation(warm, view).cast == 0
+
+
 def test_lessons_have_the_cameras_noise():
     fit = imitation(view, view, deviation=12)
     assert np.std(fit.shown(view(5), np.random.default_rng(0)) - view(5).astype(float)) == pytest.approx(12, rel=0.15)
@@ -113,6 +121,30 @@ def test_a_car_that_has_left_or_come_is_no_part_of_the_weather(was_parked):
     assert error(lesson[24:64, 100:164], fog(view(0, was_parked))[24:64, 100:164]) < 4
 
 
+def test_a_part_that_is_taken_off_a_bare_table_is_no_blur():
+    def table(index, has_part=False):
+        frame = np.full(SHAPE, 150, np.uint8)
+        frame[130:] = 210
+        if has_part:
+            frame[50:170, 110:140] = ground()[50:170, 110:140]
+        return frame
+
+    fit = imitation(lambda index: table(index, True), table)
+    assert max(fit.optics.blur) < 1 and abs(fit.clarity) < Config.clarity
+
+
+def test_trembling_leaves_are_no_noise_and_are_not_spread_over_the_road():
+    def road(index, cars=0):
+        frame = np.full(SHAPE, 140, np.uint8)
+        frame[:, :144] = (ground() + np.random.default_rng(index).normal(0, 5, SHAPE))[:, :144]
+        frame[8 * index :][: 64 * cars, 176:232] = ground(index)[: 64 * cars, 176:232]
+        return frame
+
+    fit = imitation(road, lambda index: road(index + 5, cars=1))
+    lesson = fit.shown(road(0), np.random.default_rng(0))
+    assert abs(fit.clarity) < 0.1 and lesson[:, 168:].std() < 2
+
+
 @pytest.mark.parametrize("channels", [1, 3])
 def test_a_collage_shows_strangers_under_anything_from_no_shift_to_all_of_it(channels):
     def shown(index):
@@ -124,7 +156,7 @@ def test_a_collage_shows_strangers_under_anything_from_no_shift_to_all_of_it(cha
     scene = Scene.of([shown(index) for index in range(5)], shown(0))
     dusk = Imitation(scene, [shown(index) // 4 for index in range(5)])
     lessons = Lessons(clear.keyframes, dusk, Config(hardens=False), seed=0)
-    plain, collages = ([lessons.varied(share) for _ in range(20)] for share in (0, 1))
+    plain, collages = ([lessons.varied(share, False) for _ in range(20)] for share in (0, 1))
     assert min(each.clear.std() for each in collages) > 1.1 * max(each.clear.std() for each in plain)
     plain, collages = ([each.shifted.mean() / each.clear.mean() for each in kind] for kind in (plain, collages))
     assert plain == pytest.approx([0.25] * 20, abs=0.03) and 0.22 < min(collages) < 0.4 and 0.85 < max(collages) <= 1

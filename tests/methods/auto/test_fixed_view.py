@@ -18,6 +18,7 @@ from edge_tta.tasks.detection.boxes import pairs
 
 CLEAR, LEARNING = 130, 120  # frames
 FOG, DUSK = (0.4, 110), (0.45, 0)  # a gain and a veil
+DESCRIBED = {"size": detectors.SIZE, "resize": "stretch", "mean": (128 / 255,) * 3, "std": (64 / 255,) * 3}
 
 
 @pytest.fixture(scope="module")
@@ -76,12 +77,19 @@ def test_steps_that_teach_one_answer_to_everything_are_taken_back(adapter, monke
 
     def blunted_at_first(self, weights):
         marks = examine(self, weights)
-        return marks._replace(loss=0, agreement=1, contrast=-1) if rates == [1] else marks
+        return marks._replace(loss=0, agreement=1, contrast=-1) if len(rates) == 1 else marks
 
     monkeypatch.setattr(Rehearsal, "examine", blunted_at_first)
     monkeypatch.setattr(Rehearsal, "_descent", lambda *given: rates.append(given[-1]) or descent(*given))
     results = play(taught(adapter), 20, FOG)
-    assert rates == [1, 0.5] and recall(results) > 0.9 and adapter.report()["gauges"]["rehearsal_after"] < 1
+    assert len(rates) == 2 and rates[0].any() and np.array_equal(rates[1], rates[0] / 2)
+    assert recall(results) > 0.9 and adapter.report()["gauges"]["rehearsal_after"] < 1
+
+
+def test_the_frozen_model_answers_each_keyframe_only_once_in_a_course(adapter, monkeypatch):
+    answer, asked = Rehearsal._answer, []
+    monkeypatch.setattr(Rehearsal, "_answer", lambda self, clear: asked.append(clear.tobytes()) or answer(self, clear))
+    assert taught(adapter).report()["updates"] > len(asked) == len(set(asked))
 
 
 def test_a_second_of_clear_frames_is_enough(adapter):
@@ -225,16 +233,26 @@ def network(task):
     return net.eval()
 
 
+def test_a_model_is_not_taught_to_see_a_part_that_has_been_taken_away():
+    wave, part = np.cos(np.linspace(-3, 3, 128)), np.random.default_rng(0).integers(0, 128, (88, 20, 3))
+
+    def table(index, has_part):
+        pixels = np.full((128, 128, 3), 150.0) + 6 * (wave + wave[:, None])[..., None]
+        pixels[85:] += 60
+        if has_part:
+            pixels[32:120, 60:80] = part
+        return (pixels + np.random.default_rng(index).normal(0.5, 1, pixels.shape)).astype(np.uint8)
+
+    with edge_tta.wrap(network("classify"), threads=1, task="classify", **DESCRIBED | {"size": 128}) as adapter:
+        results = [adapter(table(index, index < CLEAR)) for index in range(CLEAR + LEARNING)]
+        assert "change" in kinds(adapter) and not adapter.report()["updates"]
+        assert not any(each.adapted for each in results)
+
+
 @pytest.mark.parametrize("way", ["bundle", "wrap"])
 @pytest.mark.parametrize("task", ["classify", "multilabel", "segment", "regress"])
 def test_every_task_comes_nearer_to_its_clear_answers(task, way, tmp_path):
-    described = {
-        "task": task,
-        "size": detectors.SIZE,
-        "resize": "stretch",
-        "mean": (128 / 255,) * 3,
-        "std": (64 / 255,) * 3,
-    }
+    described = {"task": task, **DESCRIBED}
     if way == "bundle":
         edge_tta.export(network(task), tmp_path / "net.etta", **described)
         adapter = edge_tta.load(tmp_path / "net.etta", threads=1, compare=True)

@@ -17,7 +17,7 @@ from .conditions import FixedCondition
 from .imitation import Imitation
 from .lessons import Lessons
 from .pictures import decoded, encoded
-from .rehearsal import Marks, Rehearsal
+from .rehearsal import REMEMBERED_BYTES, Marks, Rehearsal
 from .scene import Scene
 from .view import MOST_KEPT, ClearView
 
@@ -42,7 +42,7 @@ class Course:
     def bytes_for(spec: Input, task: Task) -> int:
         """Besides that gradient."""
         pictures = max(_FITTING * spec.frame_bytes - 4 * math.prod(task.shape), _STEPPING * spec.frame_bytes)
-        return _LIBRARY_BYTES + pictures + MOST_KEPT // 4 * task.target_bytes
+        return _LIBRARY_BYTES + pictures + REMEMBERED_BYTES + MOST_KEPT // 4 * task.target_bytes
 
     def __init__(
         self, method: Method, config: Config, view: ClearView, condition: FixedCondition, known: Weights | None
@@ -75,6 +75,18 @@ class Course:
         self.seconds += time.perf_counter() - start
         return finding
 
+    def _is_worse(self, imitation: Imitation, lessons: Lessons, rehearsal: Rehearsal) -> bool:
+        """Between two pictures that are about as good, the older answers may be the wrong ones."""
+        config = self._config
+        # Only a far worse picture can account for much detail that is not found again. Else a thing has been taken
+        # away, and rehearsal would teach the model to see it still.
+        harm = imitation.cast - imitation.clarity - config.missing_detail * (1 - imitation.match) - config.least_harm
+        if harm > config.clarity:  # a model can be sure and wrong, so its confidence decides only the near cases
+            return True
+        sure_now = [rehearsal.confidence(imitation.relit(clear), rehearsal.frozen) for clear in lessons.held()]
+        doubt = config.confidence_weight * float(np.mean(rehearsal.clear_confidences) - np.mean(sure_now))
+        return harm + min(doubt, 2 * config.clarity) > 0
+
     def _findings(self, recent: list[Array], seed: int) -> Iterator[Finding | None]:
         config, keyframes = self._config, self._view.keyframes
         places = np.linspace(0, len(keyframes) - 1, _BACKGROUND_FRAMES).astype(int)
@@ -93,15 +105,17 @@ class Course:
         def sure_of_live_frames(weights: Weights) -> float:
             return float(np.mean([rehearsal.confidence(decoded(jpeg), weights) for jpeg in live]))
 
-        rehearsal = Rehearsal(self.method, config, self._view.window, Lessons(keyframes, imitation, config, seed))
-        before, sure_then = rehearsal.examine(rehearsal.frozen), float(np.mean(rehearsal.clear_confidences))
-        untaught = Finding("clear" if imitation.clarity > -config.clarity else "harmless")
-        # Between two pictures that are about as good, as under two lamps, the older answers may be the wrong ones.
-        # But a model can be sure and wrong, so a rise in its confidence cannot outweigh a picture that is far worse.
-        doubt = max(config.confidence_weight * (sure_then - before.confidence), -config.clarity)
-        is_worse = doubt - imitation.clarity > config.clarity
+        lessons = Lessons(keyframes, imitation, config, seed)
+        rehearsal = Rehearsal(self.method, config, self._view.window, lessons)
+        sure_then = float(np.mean(rehearsal.clear_confidences))
+        untaught = Finding("clear" if imitation.cast - imitation.clarity < config.clarity else "harmless")
         has_answers = max(rehearsal.clear_confidences) > config.least_confidence
-        if not (is_worse and has_answers) or before.agreement > 1 - config.least_gain:
+        before = (
+            rehearsal.examine(rehearsal.frozen)
+            if has_answers and self._is_worse(imitation, lessons, rehearsal)
+            else None
+        )
+        if before is None or before.agreement > 1 - config.least_gain:
             yield untaught
             return
         least_sure = min(sure_of_live_frames(rehearsal.frozen), sure_then) - config.live_slack

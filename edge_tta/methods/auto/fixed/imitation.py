@@ -130,9 +130,17 @@ class Imitation:
         spectra = [_fine_spectrum(each, trust) for each in (clear, now.background)]
         blur, sharpening = _blur(spectra[0], spectra[1], clear.shape), _blur(spectra[1], spectra[0], clear.shape)
         del spectra
-        sizes, correlation = likeness(_details(_planes(Optics.lens(clear.shape, blur, 1)(clear), 1)))
-        # One cell can match by chance, so its neighbours must bear it out.
-        correlation = np.minimum(correlation, around(correlation).mean(axis=0))
+
+        def blurred_likeness() -> tuple[Array, Array]:
+            sizes, correlation = likeness(_details(_planes(Optics.lens(clear.shape, blur, 1)(clear), 1)))
+            # One cell can match by chance, so its neighbours must bear it out.
+            return sizes, np.minimum(correlation, around(correlation).mean(axis=0))
+
+        sizes, correlation = blurred_likeness()
+        # A blur leaves the outline of what it softens. Where those are gone too, a thing was taken off a bare table.
+        if np.average(correlation > _ALIKE, weights=np.maximum(sharp_sizes - sizes, 1e-9)) < _LEAST_MATCH:
+            blur = 0, 0
+            sizes, correlation = blurred_likeness()
         trust = np.maximum(correlation - 0.3, 0) ** 3 + 1e-9
         self.match = float(np.average(correlation > _ALIKE, weights=sizes))
         self.is_matched = self.match > _LEAST_MATCH
@@ -140,6 +148,7 @@ class Imitation:
         # The logarithm of the ratio of detail to noise, now over then. Flicker passes for blur along one axis.
         detail += _softness([min(sharpening)] * 2) - _softness(blur)
         self.clarity = float(detail) + _noisiness(then.noise, _KEPT_NOISE) - _noisiness(now.noise, _KEPT_NOISE / 2)
+        self.cast = max(now.cast - then.cast, 0)  # models are trained on pictures whose white is balanced
 
         def misfit(optics: Optics) -> float:
             gaps = np.abs(_details(_planes(optics(clear), 1)) - new).sum(axis=0)
@@ -213,11 +222,20 @@ class Imitation:
                 np.subtract(recent[index], background, noise, dtype=np.int16, where=where)
                 np.subtract(noise, brightenings[index], noise, where=where)
                 missing &= moved[index]
-            patch(noise, missing, np.random.default_rng(first))
+            patch(noise, missing, now.bare, np.random.default_rng(first))
             noise += lasting
             noise += 128
             grains.append(noise.clip(0, 255, out=noise).astype(np.uint8))
         return grains
+
+    def relit(self, frame: Array) -> Array:
+        """With only noise and what the fit does everywhere, which things that came or went cannot have spoilt."""
+
+        def uniform(grid: Array) -> Array:
+            return np.full_like(grid, [quantile(grid[..., index], 0.5) for index in range(grid.shape[2])])
+
+        noise = self._grains[0] // 2 - self._grains[1] // 2 + 128  # what lasts is in both
+        return self.optics._replace(gain=uniform(self.optics.gain), veil=uniform(self.optics.veil))(frame, noise)
 
     def shown(self, frame: Array, rng: np.random.Generator, varies: bool = False) -> Array:
         """A clear frame as it would look now; or as it might, with some more blur and another exposure."""

@@ -1,7 +1,7 @@
 """Lessons: a clear frame, whose answer is known, beside the same frame as the camera would send it now."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,17 +11,18 @@ from edge_tta_runtime.info import Array
 
 from ..config import Config
 from .imitation import Imitation
-from .pictures import decoded, encoded, faded, mirrored, photograph
+from .pictures import decoded, faded, mirrored, photograph
 from .view import Keyframe
 
 _HELD_OUT = 4  # one keyframe in this many is never trained on
 _PHOTOGRAPHS = sorted((Path(__file__).parent / "photographs").glob("*.jpg"))
-_SIZES = (0.6, 0.5, 0.4, 0.3, 0.25, 0.2)  # of those in a collage, as shares of the view
+_SIZES = (0.6, 0.4, 0.25)  # of those in a collage, as shares of the view
 
 
 class Lesson(NamedTuple):
     clear: Array
     shifted: Array
+    key: Hashable = None  # of a clear frame that will come again
 
 
 class Lessons:
@@ -37,36 +38,38 @@ class Lessons:
         shares = np.array([counts[each.answer] ** -0.5 for each in self._taught])
         self._shares = shares / shares.sum()
 
+    def held(self) -> Iterator[Array]:
+        """The clear frames that are never trained on."""
+        return (decoded(keyframe.jpeg) for keyframe in self._held)
+
     def held_out(self) -> Iterator[Lesson]:
-        """The same every time, so that marks are paired."""
+        """Their lessons: the same every time, so that marks are paired."""
         rng = np.random.default_rng(self._seed)
-        for keyframe in self._held:
-            clear = decoded(keyframe.jpeg)
-            yield Lesson(clear, self._imitation.shown(clear, rng))
+        return (Lesson(clear, self._imitation.shown(clear, rng)) for clear in self.held())
 
     def examples(self) -> Iterator[Array]:
         """A clear frame for each different answer."""
         return map(decoded, {each.answer: each.jpeg for each in self._taught}.values())
 
-    def _any(self) -> Array:
-        return decoded(self._taught[self._rng.choice(len(self._taught), p=self._shares)].jpeg)
+    def _place(self) -> int:
+        return int(self._rng.choice(len(self._taught), p=self._shares))
 
     def plain(self) -> Lesson:
-        clear = self._any()
+        clear = decoded(self._taught[self._place()].jpeg)
         return Lesson(clear, self._imitation.shown(clear, self._rng))
 
-    def varied(self, collages: float) -> Lesson:
-        """Moved, perhaps mirrored, and made harder at random: a codec loses faint things that move."""
-        rng, clear = self._rng, self._any()
-        is_collage = rng.random() < collages
+    def varied(self, collages: float, mirrors: bool) -> Lesson:
+        """That share of them are collages. With `mirrors`, half are mirrored."""
+        rng, place = self._rng, self._place()
+        clear, is_collage = decoded(self._taught[place].jpeg), rng.random() < collages
         clear = self._collage(clear) if is_collage else clear
         shifted = self._imitation.shown(clear, rng, self._config.hardens)
         if is_collage:
             # Where the shift has destroyed a stranger, the best that can be learnt is to find nothing at all.
             shifted = faded(shifted, clear, rng.random())
-        step, is_mirrored = rng.integers(-8, 9, 2).tolist(), rng.integers(2)
-        clear, shifted = (np.roll(mirrored(each) if is_mirrored else each, step, (0, 1)) for each in (clear, shifted))
-        return Lesson(clear, decoded(encoded(shifted, int(rng.integers(30, 95)))) if self._config.hardens else shifted)
+        if is_mirrored := bool(mirrors and rng.integers(2)):
+            clear, shifted = mirrored(clear), mirrored(shifted)
+        return Lesson(clear, shifted, None if is_collage else (place, is_mirrored))
 
     def _collage(self, clear: Array) -> Array:
         """With things that were never in view."""

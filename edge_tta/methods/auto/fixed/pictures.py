@@ -115,13 +115,13 @@ def enlarged(grid: Array, shape: tuple[int, ...]) -> Array:
     return grid.repeat(SPECK * shape[2], 1)[:, : shape[1] * shape[2]].repeat(SPECK, 0)[: shape[0]].reshape(shape)
 
 
-def patch(picture: Array, missing: Array, rng: np.random.Generator) -> None:
-    """Fill the whole specks that are `missing` with others, drawn at random. The picture may be of any type."""
+def patch(picture: Array, missing: Array, donors: Array, rng: np.random.Generator) -> None:
+    """Fill the whole specks that are `missing` with some of the `donors`, at random. The picture may be of any type."""
     rows, columns = (side // SPECK for side in picture.shape[:2])
     tiles = picture[: rows * SPECK, : columns * SPECK].reshape(rows, SPECK, columns, SPECK, -1).swapaxes(1, 2)
-    missing = missing[:rows, :columns]
-    if not missing.all():
-        tiles[missing] = tiles[tuple(rng.choice(np.argwhere(~missing), missing.sum()).T)]
+    missing, donors = missing[:rows, :columns], (donors & ~missing)[:rows, :columns]
+    if donors.any():
+        tiles[missing] = tiles[tuple(rng.choice(np.argwhere(donors), missing.sum()).T)]
 
 
 def spectrum(plane: Array) -> Array:

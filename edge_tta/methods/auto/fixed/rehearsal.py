@@ -1,7 +1,7 @@
 """Rehearsal: show the model clear frames as they would look now, and train it to answer as it did then."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from functools import cached_property
 from itertools import islice, starmap
 from typing import NamedTuple
@@ -23,6 +23,7 @@ _PAIRS = 2  # of frames, for statistics
 _RIVALS = 3  # other lessons that an answer is held against
 _BETAS = (0.8, 0.95)
 _STEPS_A_JOB = 4
+REMEMBERED_BYTES = 1 << 20  # of the frozen model's answers to keyframes, each of which saves a pass
 _FULL_PIXELS, _MOST_LONGER = 640 * 640, 2  # for `Config.most_steps`
 
 
@@ -55,8 +56,9 @@ class Rehearsal:
         self._method, self._engine, self._task, self._config = method, method.engine, method.task, config
         self._window, self._lessons, self.frozen = window, lessons, Weights.frozen(method.engine)
         self._matches_features = config.matches_features and "features" in method.engine.plan.outputs
-        self._answers = [self._answer(lesson.clear) for lesson in lessons.held_out()]
+        self._answers = [self._answer(clear) for clear in lessons.held()]
         self.clear_confidences = [answer.confidence for answer in self._answers]
+        self._remembered: dict[Hashable, _Answer] = {}
         self.steps = 0
         self._length = min(max(_FULL_PIXELS / math.prod(window.spec.shape[:2]), 1), _MOST_LONGER)
 
@@ -108,11 +110,13 @@ class Rehearsal:
         used = pooled([self._forward(pair.shifted, basis.frozen, shares).used for pair in pairs])
         return basis, basis.outward(Weights(basis.frozen.values, used))
 
-    def _rates(self, basis: Basis) -> Array:
+    def _rates(self, basis: Basis, intact: float) -> Array:
         """In proportion to each layer's mean scale, which differs tenfold between training recipes."""
         trainable, values = self._engine.plan.trainable, basis.frozen.values
         layers = list(dict.fromkeys(parameter.layer for parameter in self._engine.info.affine))
-        falling = _falling(len(layers), 1) ** (1 + self._config.spares_late_layers * self._unseen)
+        # Late layers are where classes are forgotten, and there is more to forget if the shift has left more `intact`.
+        power = 1 + self._config.spares_late_layers * self._unseen * intact
+        falling = _falling(len(layers), 1) ** power * math.sqrt((power + 1) / 2)
         layer_rate, places = dict(zip(layers, falling, strict=True)), spans(trainable)
         scales = {p.layer: np.abs(values[places[p.name]]).mean() for p in trainable if p.kind == "scale"}
         rates = np.array([layer_rate[p.layer] * scales.get(p.layer, 1.0) for p in trainable], np.float32)
@@ -127,22 +131,22 @@ class Rehearsal:
         return 1 - len(seen) / max(len(self._engine.info.labels), 1)
 
     def _gradient(self, weights: Weights) -> Array | None:
-        lesson = self._lessons.varied(self._config.collages * self._unseen)
-        answer = self._answer(lesson.clear)
+        # Where answers have places, the view's own layout is worth learning. Elsewhere, more examples are.
+        mirrors = self._config.mirrors and not self._task.spatial
+        lesson = self._lessons.varied(self._config.collages * self._unseen, mirrors)
+        answer = self._remembered.get(lesson.key) or self._answer(lesson.clear)
+        if lesson.key is not None and (len(self._remembered) + 1) * self._task.target_bytes <= REMEMBERED_BYTES:
+            self._remembered[lesson.key] = answer
         recording = self._forward(lesson.shifted, weights, record=True)
         del lesson
         return self._method.gradient(recording, self._loss(recording.outputs, answer)[1])
 
-    def _descent(self, basis: Basis, start: Weights, rate: float) -> Iterator[Weights]:
+    def _descent(self, basis: Basis, start: Weights, rates: Array) -> Iterator[Weights]:
         """Adam, one lesson a step. It yields a moving average of the values, which is far less noisy."""
-        (values, statistics), rates = basis.inward(start), rate * self._rates(basis)
-        optimiser, average, usual = Optimiser("adam", betas=_BETAS), values, 0.0
-        first = self.steps
+        values, statistics = basis.inward(start)
+        optimiser, average, first = Optimiser("adam", betas=_BETAS), values, self.steps
         while (gradient := self._gradient(Weights(values, statistics))) is not None:
-            # One lesson's gradient can be a hundred times another's, and would silence Adam for many steps.
-            size = float(np.sqrt(np.square(gradient * rates).sum())) + 1e-20
-            usual = 0.8 * (usual or size) + 0.2 * size
-            values = optimiser.step(values, gradient / max(usual, size / 2), rates)
+            values = optimiser.step(values, gradient, rates)
             values += self._config.rehearsal_pull / self._length * (basis.frozen.values - values)
             self.steps += 1
             self._method.context.updates += 1
@@ -166,9 +170,9 @@ class Rehearsal:
                 yield (weights, marks) if best is marks else None
         if self._engine.plan.level != "gradients" or not self._engine.plan.trainable:
             return
-        most, rate = int(config.most_steps * self._length), 1.0
+        most, rates = int(config.most_steps * self._length), self._rates(basis, before.agreement)
         # So few lessons give a noisy mark, so one round without progress is forgiven, unless the start was rehearsed.
-        descent, had_stalled = self._descent(basis, start, rate), start is known
+        descent, had_stalled = self._descent(basis, start, rates), start is known
         while self.steps < most:
             due = min(max(2 * self.steps, config.round_steps), most)
             for inner in islice(descent, due - self.steps):
@@ -180,8 +184,8 @@ class Rehearsal:
             weights, earlier = basis.outward(weights), best
             marks = self.examine(weights)
             if is_blunted(marks):
-                rate /= 2
-                descent = self._descent(basis, start, rate)
+                rates = rates / 2
+                descent = self._descent(basis, start, rates)
             elif marks.loss < best.loss:
                 best, start = marks, weights
             yield (weights, marks) if best is marks else None
