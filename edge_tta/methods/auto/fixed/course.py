@@ -110,12 +110,8 @@ class Course:
         sure_then = float(np.mean(rehearsal.clear_confidences))
         untaught = Finding("clear" if imitation.cast - imitation.clarity < config.clarity else "harmless")
         has_answers = max(rehearsal.clear_confidences) > config.least_confidence
-        before = (
-            rehearsal.examine(rehearsal.frozen)
-            if has_answers and self._is_worse(imitation, lessons, rehearsal)
-            else None
-        )
-        if before is None or before.agreement > 1 - config.least_gain:
+        is_due = has_answers and self._is_worse(imitation, lessons, rehearsal)
+        if not is_due or (before := rehearsal.examine(rehearsal.frozen)).agreement > 1 - config.least_gain:
             yield untaught
             return
         least_sure = min(sure_of_live_frames(rehearsal.frozen), sure_then) - config.live_slack

@@ -33,7 +33,7 @@ class Scene(NamedTuple):
         levels = np.sort([_gaps(frame, usual) for frame in frames], axis=0)
         spread = around((levels[-2] - levels[1]).mean(axis=0)).mean(axis=0)
         edges = around(usual.mean(axis=0)).std(axis=0)
-        steady = spread <= 2 * quantile(spread, 0.25) + 0.5 + edges / 8
+        steady = spread <= 2 * quantile(spread, 0.25) + 0.5 + edges / 8  # they tremble
         detail = cell_means(np.abs(np.subtract(grey(background), grey(softened(background)), dtype=np.int16)), SPECK)
         detail = around(detail).mean(axis=0)
         bare = steady & (detail <= max(quantile(detail, 0.33), quantile(detail[steady], 0.1)))
@@ -45,8 +45,8 @@ class Scene(NamedTuple):
 
     @property
     def cast(self) -> float:
-        """How far its colour is from grey: the logarithm of the brightest channel over the dimmest."""
-        return float(np.ptp(np.log([quantile(plane, 0.5) + _DARK for plane in self.usual])))
+        """How far what stays put is from grey: the logarithm of the brightest channel over the dimmest."""
+        return float(np.ptp(np.log([quantile(plane[self.steady], 0.5) + _DARK for plane in self.usual])))
 
     def brightening(self, picture: Array) -> float:
         """In grey levels, of what stays put."""
