@@ -127,7 +127,7 @@ def test_int8_does_not_saturate_on_the_largest_products(sign):
 def test_winograd_in_integers_does_not_overflow_on_the_patterns_that_its_transforms_magnify(signs):
     case, wave = Case(0, (19, 19), (1, 256, 64), 3, 1, 1, 0), np.resize(np.float32(signs), 22)
     case.x[:], case.w[:] = np.outer(wave, wave)[..., None], np.outer(wave[:3], wave[:3])
-    out = case.run(case.x, *layouts.quantise(case.w), case.y.shape, False)
+    out = case.run(case.x, np.int8(127 * case.w), np.full(64, 1 / 127, np.float32), case.y.shape, False)
     np.testing.assert_allclose(out, case.direct(case.x, case.w), atol=0.02 * 256 * 9)
 
 
