@@ -75,7 +75,7 @@ class Course:
         self.seconds += time.perf_counter() - start
         return finding
 
-    def _is_worse(self, imitation: Imitation, lessons: Lessons, rehearsal: Rehearsal) -> bool:
+    def _is_worse(self, imitation: Imitation, lessons: Lessons, rehearsal: Rehearsal, sure_then: float) -> bool:
         """Between two pictures that are about as good, the older answers may be the wrong ones."""
         config = self._config
         # Only a far worse picture can account for much detail that is not found again. Else a thing has been taken
@@ -83,8 +83,8 @@ class Course:
         harm = imitation.cast - imitation.clarity - config.missing_detail * (1 - imitation.match) - config.least_harm
         if harm > config.clarity:  # a model can be sure and wrong, so its confidence decides only the near cases
             return True
-        sure_now = [rehearsal.confidence(imitation.relit(clear), rehearsal.frozen) for clear in lessons.held()]
-        doubt = config.confidence_weight * float(np.mean(rehearsal.clear_confidences) - np.mean(sure_now))
+        sure_now = rehearsal.confidence(map(imitation.relit, lessons.held()), rehearsal.frozen)
+        doubt = config.confidence_weight * (sure_then - sure_now)
         return harm + min(doubt, 2 * config.clarity) > 0
 
     def _findings(self, recent: list[Array], seed: int) -> Iterator[Finding | None]:
@@ -103,14 +103,14 @@ class Course:
         yield None
 
         def sure_of_live_frames(weights: Weights) -> float:
-            return float(np.mean([rehearsal.confidence(decoded(jpeg), weights) for jpeg in live]))
+            return rehearsal.confidence(map(decoded, live), weights)
 
         lessons = Lessons(keyframes, imitation, config, seed)
         rehearsal = Rehearsal(self.method, config, self._view.window, lessons)
         sure_then = float(np.mean(rehearsal.clear_confidences))
         untaught = Finding("clear" if imitation.cast - imitation.clarity < config.clarity else "harmless")
         has_answers = max(rehearsal.clear_confidences) > config.least_confidence
-        is_due = has_answers and self._is_worse(imitation, lessons, rehearsal)
+        is_due = has_answers and self._is_worse(imitation, lessons, rehearsal, sure_then)
         if not is_due or (before := rehearsal.examine(rehearsal.frozen)).agreement > 1 - config.least_gain:
             yield untaught
             return

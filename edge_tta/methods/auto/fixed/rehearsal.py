@@ -1,7 +1,7 @@
 """Rehearsal: show the model clear frames as they would look now, and train it to answer as it did then."""
 
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from functools import cached_property
 from itertools import islice, starmap
 from typing import NamedTuple
@@ -32,7 +32,6 @@ class Marks(NamedTuple):
 
     agreement: float
     loss: float
-    confidence: float
     contrast: float  # by how much an answer agrees better with its own lesson's than with others'
 
 
@@ -84,19 +83,20 @@ class Rehearsal:
         loss, slope = self._task.distillation(outputs["logits"][0], answer.target)
         return loss, {"logits": slope[None]}
 
-    def confidence(self, picture: Array, weights: Weights) -> float:
-        return self._task.confidence(self._outputs(picture, weights)["logits"][0])
+    def confidence(self, pictures: Iterable[Array], weights: Weights) -> float:
+        """The mean."""
+        return float(np.mean([self._task.confidence(self._outputs(each, weights)["logits"][0]) for each in pictures]))
 
     def examine(self, weights: Weights) -> Marks:
         def marks(place: int, lesson: Lesson) -> Marks:
             task, outputs = self._task, self._outputs(lesson.shifted, weights)
             logits = outputs["logits"][0]
             if not np.isfinite(logits.sum()):
-                return Marks(0.0, np.inf, 0.0, 0.0)
+                return Marks(0.0, np.inf, 0.0)
             answers = [*self._answers[place:], *self._answers[:place]][: 1 + _RIVALS]
             agreements = [task.agreement(logits, answer.target) for answer in answers]
             contrast = agreements[0] - float(np.mean(agreements))
-            return Marks(agreements[0], self._loss(outputs, answers[0])[0], task.confidence(logits), contrast)
+            return Marks(agreements[0], self._loss(outputs, answers[0])[0], contrast)
 
         return Marks(*np.mean(list(starmap(marks, enumerate(self._lessons.held_out()))), axis=0).tolist())
 
