@@ -9,29 +9,21 @@ each change's effect, averaged over the others. Runs are added to RUNS.jsonl, an
 """
 
 import argparse
-import ast
-import dataclasses
 import itertools
 import json
 from pathlib import Path
 
 import numpy as np
 
-from edge_tta.methods.auto import Auto
-
 from .fixed_view import SCORED, VISITS, Trial
-
-DEFAULTS = Auto.config
 
 
 def measured(trial, shift, changes):
     """The points gained over the frozen model, on the view and on its guests."""
-    fields = {key: ast.literal_eval(value) for key, value in (each.split("=") for each in changes)}
-    Auto.config = dataclasses.replace(DEFAULTS, **fields)
     cases = {"view": (shift, "sudden", SCORED)} | (
         {"guests": (shift, "sudden", VISITS, True)} if trial.has_guests else {}
     )
-    with trial.taught(shift, "sudden") as adapter:
+    with trial.taught(shift, "sudden", changes) as adapter:
         return {name: trial.marks(adapter, *case)[0] - trial.frozen_marks(*case)[0] for name, case in cases.items()}
 
 

@@ -10,8 +10,6 @@ their own labels, and then by the frozen model's clear answers.
 """
 
 import argparse
-import ast
-import dataclasses
 import os
 import time
 from pathlib import Path
@@ -19,11 +17,11 @@ from pathlib import Path
 import numpy as np
 
 import edge_tta
+from benchmarks.accuracy.adaptation import configured
 from benchmarks.accuracy.footage import CLIPS, GUESTS, SHIFTED, STAY, Footage, kept
 from edge_tta.evaluation import box_labels, scores
 from edge_tta.evaluation.box_labels import voc
 from edge_tta.evaluation.box_labels.boxes import COUNTED, Truth
-from edge_tta.methods.auto import Auto
 
 LEARNING = [min(index, 2 * SHIFTED - 2 - index) for index in range(300)]  # forwards, and then part of the way back
 SCORED = list(range(SHIFTED - 4, 47, -4))
@@ -119,9 +117,9 @@ class Trial:
             self.footage.cache / f"{name}.npy", lambda: self.marks(self.frozen, shift, story, indices, labelled)
         )
 
-    def taught(self, shift, story):
-        """An adapter that has lived through the story."""
-        adapter = edge_tta.load(self.bundle, threads=1, seed=self.seed)
+    def taught(self, shift, story, changes):
+        """An adapter that has lived through the story, with these `changes` to its config."""
+        adapter = edge_tta.load(self.bundle, configured(",".join(changes)), threads=1, seed=self.seed)
         stride = 5 if story == "sparse" else 1
         before = [*self.later(shift, story, range(150))] if story == "dawn" else []
         if story == "sudden" and self._morning.exists():
@@ -141,9 +139,9 @@ class Trial:
                 break
         return adapter
 
-    def row(self, shift, story):
+    def row(self, shift, story, changes):
         start = time.process_time()
-        adapter = self.taught(shift, story)
+        adapter = self.taught(shift, story, changes)
         report = adapter.report()
         if story == "restart":
             adapter.save_state(state := self.footage.cache / "restart.state")
@@ -189,12 +187,14 @@ def main():
     parser.add_argument("--seed", type=int, default=0, help="of the lessons")
     given = parser.parse_args()
     given.cache.mkdir(parents=True, exist_ok=True)
-    changes = {key: ast.literal_eval(value) for key, value in (each.split("=") for each in given.set)}
-    Auto.config = dataclasses.replace(Auto.config, **changes)
     print("clip, shift, story | clear | frozen | auto (95% interval of its gain) | won back | guests | notes")
     for name in given.clips.split(","):
         trial = Trial(given.data, given.cache, given.bundle, name, given.seed, given.quick, given.clear_classes)
-        rows = [trial.row(shift, story) for shift in given.shifts.split(",") for story in given.stories.split(",")]
+        rows = [
+            trial.row(shift, story, given.set)
+            for shift in given.shifts.split(",")
+            for story in given.stories.split(",")
+        ]
         if shares := [row for row in rows if row is not None]:
             mean = np.mean(shares, axis=0)
             low, high = np.nanpercentile(mean[1:], (2.5, 97.5))
