@@ -238,6 +238,7 @@ class Igemm : public Convolution {
     const FoldedEpilogue& epilogue;
     Index channel, columns;
     Index frame = 0, row = 0, column = 0;  // of the next output, within the task
+    Index taken = 0;
 
     void take(const float* sums, Index count) {
       const Layout& l = conv.layouts_[task.layout];
@@ -258,6 +259,18 @@ class Igemm : public Convolution {
       }
     }
 
+    // The sums are of the next rows that are not empty. It takes the empty ones before and after them too.
+    void take_between_zeros(const float* sums, Index count, Index all) {
+      alignas(64) static constexpr float kZeros[kGroupRows * kNr] = {};
+      for (Index rows; taken < all && (count > 0 || b.ranges[taken].is_empty()); taken += rows) {
+        const bool empty = b.ranges[taken].is_empty();
+        const Index most = std::min(all - taken, empty ? kGroupRows : count);
+        for (rows = 1; rows < most && b.ranges[taken + rows].is_empty() == empty;) ++rows;
+        take(empty ? kZeros : sums, rows);
+        if (!empty) sums += rows * kNr, count -= rows;
+      }
+    }
+
     void fold(Range range) const {
       for (Index c = 0; c < columns; c += kLanes) {
         const Vec factor = load(epilogue.factor + channel + c) * range.step;
@@ -274,9 +287,17 @@ class Igemm : public Convolution {
     BumpAllocator allocator{scratch};
     const Buffers b = allocate(task, allocator);
     prepare(task, o, b);
-    const Index count = task.frames * task.rows * l.pass.x.count;
+    const Index all = task.frames * task.rows * l.pass.x.count;
+    // A detector's gradient is zero in nearly every cell. Such rows are left out of the product.
+    Index count = all;
+    if (quantised_ && l.by_pixel && !l.empty) {
+      count = 0;
+      for (Index r = 0; r < all; ++r) {
+        if (!b.ranges[r].is_empty()) b.rows[++count] = b.rows[r + 1];
+      }
+    }
     // A first row of ones yields the weights' column sums, which undo the zero point.
-    const Index ranges = !quantised_ ? 0 : l.by_pixel ? count : task.frames;
+    const Index ranges = !quantised_ ? 0 : l.by_pixel ? all : task.frames;
     const bool ones = std::any_of(b.ranges, b.ranges + ranges, [](Range range) { return range.zero != 0; });
     if (ones) std::memset(b.ones, 1, 4 * l.ones), b.rows[0] = b.ones;
     std::fill_n(b.column_sums, kNr, 0.f);
@@ -295,10 +316,11 @@ class Igemm : public Convolution {
       TileSink sink{*this, task, b, o.epilogue, channel, columns};
       const auto take = LAMBDA(Index row, Index height, const float* sums) {
         if (ones && row == 0) std::memcpy(b.column_sums, sums, 4 * kNr), sums += kNr, --height;
-        sink.take(sums, height);
+        count == all ? sink.take(sums, height) : sink.take_between_zeros(sums, height, all);
       };
       multiply(quantised_ ? Word::kBytes : Word::kFloat, b.rows + !ones, count + ones, l.blocks,
                {o.weights + panel * panel_stride, panel_stride}, columns, b.sums, prefetcher, take);
+      if (count < all) sink.take_between_zeros(nullptr, 0, all);
     }
   }
 

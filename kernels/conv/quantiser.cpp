@@ -60,7 +60,7 @@ INLINE std::pair<float, float> reach_of(const Extent& extent) {
 INLINE Range range_of(const Extent& extent) {
   const auto [above, below] = reach_of(extent);
   if (!std::isfinite(above + below)) return {NAN, 0};
-  const float step = std::max((above + below) * (1.f / kTopLevel), 1e-30f);
+  const float step = std::max((above + below) * (1.f / kTopLevel), Range::kLeastStep);
   return {step, float(int(below / step + 0.5f) - kLevelSign)};
 }
 
@@ -110,7 +110,13 @@ void quantise_each(const Quantiser q, Range* ranges, Index to, Index from, Index
       measure<kScaled>(q, extent, from + p, 1);
       ranges[p] = range_of(extent);
     }
-    for (Index p = first; p < end; ++p) quantise<kScaled>(q, ranges[p], to + p, from + p, 1);
+    for (Index p = first; p < end; ++p) {
+      if (ranges[p].is_empty()) {
+        ranges[p].zero = 0;
+      } else {
+        quantise<kScaled>(q, ranges[p], to + p, from + p, 1);
+      }
+    }
   }
 }
 

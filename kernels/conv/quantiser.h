@@ -8,7 +8,10 @@ namespace edge_tta {
 
 // value = (level - zero) * step. The step is NaN if any value is not finite, which quantising would hide.
 struct Range {
+  static constexpr float kLeastStep = 1e-30f;
   float step, zero;
+
+  bool is_empty() const { return step == kLeastStep; }
 };
 
 // The largest and the most negative of some values, found from their bits: as signed integers the largest float is the
@@ -31,7 +34,7 @@ struct Quantiser {
   static Range range_of(const Extent& extent);
   void quantise(Range range, Index to, Index from, Index pixels) const;
 
-  // Gives each pixel a range of its own.
+  // Gives each pixel a range of its own, and writes no levels where that is empty.
   void quantise_each(Range* ranges, Index to, Index from, Index pixels) const;
 };
 

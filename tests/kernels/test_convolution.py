@@ -144,6 +144,14 @@ def test_quantised_weights_cannot_overflow_a_sum_of_sixteen_bits(shape, draw):
     assert np.abs(levels).reshape(len(levels), -1).max(axis=1).min() >= 64
 
 
+@pytest.mark.parametrize("share", [0, 0.03, 0.5, 0.97])
+def test_int8_leaves_out_pixels_that_are_all_zero_and_keeps_the_others_in_place(share):
+    case = Case(0, (23, 29), (1, 255, 70), 1, 1, 1, 0)
+    weights, kept = layouts.quantise(case.w), np.random.default_rng(0).random((*case.x.shape[:3], 1)) < share
+    whole, some = (case.run(x, *weights, case.y.shape, False) for x in (case.x, case.x * kept))
+    np.testing.assert_array_equal(some, whole * kept)
+
+
 @pytest.mark.parametrize("spread", [30, 60, 127])
 def test_int8_sums_are_exact_whichever_weights_could_overflow_sixteen_bits(spread):
     rng = np.random.default_rng(spread)
