@@ -10,7 +10,7 @@ from edge_tta_runtime.info import Array
 
 from . import boxes
 from .heads import Head
-from .scoring import SCORINGS, Objectness
+from .scoring import SCORINGS, Objectness, inside
 
 _ROWS = 512
 _CLASSES = 2
@@ -46,7 +46,7 @@ def _lines(table: Array) -> tuple[Array, Array]:
 
 def _divergence(wanted: Array, p: Array) -> Array:
     """Between two coins, for each entry."""
-    wanted = np.clip(wanted, 1e-12, 1 - 1e-12)
+    wanted = inside(wanted)
     return wanted * np.log(wanted / p) + (1 - wanted) * np.log((1 - wanted) / (1 - p))
 
 
@@ -65,7 +65,7 @@ def loss(head: Head, logits: Array, table: Array) -> tuple[float, Array]:
     total = float((presence * box_losses).sum())
 
     p = scoring.probabilities(logits[rows, first:])
-    wanted, weights = p.copy(), np.ones(p.shape)
+    wanted, weights = p.copy(), np.ones_like(p)
     classes = wanted[:, scoring.classes]
     np.minimum(classes, lines[:, _BOUND, None], out=classes)
     np.put_along_axis(classes, lines[:, _IDS].astype(np.intp), lines[:, _SHARES], axis=1)

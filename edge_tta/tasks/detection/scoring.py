@@ -13,7 +13,13 @@ from edge_tta_runtime.screened import Screen
 
 from ..prediction import Independent, Prediction, sigmoid
 
-_NEARLY = 1e-9  # keeps a probability's logarithm, and its complement's, finite
+_NEARLY = 1e-9
+
+
+def inside(p: Array) -> Array:
+    """As near as its type can hold, with the logarithms of it and of its complement finite."""
+    least = max(np.finfo(p.dtype).resolution, _NEARLY)
+    return np.clip(p, least, 1 - least)
 
 
 def _row_maxima(values: Array, gate: Array | None = None, bar: float = 0) -> Array:
@@ -56,8 +62,8 @@ class Sigmoids:
         return Independent(values)
 
     def probabilities(self, values: Array) -> Array:
-        """For every column, in double precision, and never quite 0 or 1."""
-        return np.clip(sigmoid(values.astype(np.float64)), _NEARLY, 1 - _NEARLY)
+        """For every column, and never quite 0 or 1."""
+        return inside(sigmoid(values))
 
     def to_logits(self, p: Array, gradient: Array) -> Array:
         """Carry a gradient with respect to each column's log-odds back to the raw values."""
@@ -115,7 +121,7 @@ class Softmax(Sigmoids):
         return Prediction(values)
 
     def probabilities(self, values: Array) -> Array:
-        return np.clip(Prediction(values.astype(np.float64)).p, _NEARLY, 1 - _NEARLY)
+        return inside(Prediction(values.astype(np.float64)).p)  # `to_logits` divides by the complement
 
     def to_logits(self, p: Array, gradient: Array) -> Array:
         slope = gradient / (1 - p)
