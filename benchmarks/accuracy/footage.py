@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import av
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageFilter
 
 from edge_tta.evaluation.camera.simulator import Simulator
 from edge_tta.evaluation.camera.weather import WEATHER
@@ -77,9 +77,18 @@ def filtered(frames, filters):
     return decoded(io.BytesIO(file.getvalue()))
 
 
+def greased(frame):
+    """Through a lens of which broad patches are blurred, and the rest is clean."""
+    image, patches = Image.fromarray(np.asarray(frame)), np.random.default_rng(0).random((4, 5)) < 0.6
+    mask = Image.fromarray(np.uint8(255 * patches)).resize(image.size, Image.BICUBIC)
+    return np.asarray(Image.composite(image.filter(ImageFilter.GaussianBlur(image.width / 130)), image, mask))
+
+
 def shifted(frames, shift):
     """`shift` is a filter's name, or a weather's with perhaps a severity. The exposure starts as in clear weather."""
     name, _, severity = shift.partition(":")
+    if name == "grease":
+        return filtered(list(map(greased, frames)), "null")
     if name not in WEATHER:
         return filtered(frames, FILTERS[name])
     camera = Simulator()

@@ -9,7 +9,7 @@ import numpy as np
 from edge_tta_runtime.info import Array
 from edge_tta_runtime.native import kernels
 
-from .pictures import SPECK, around, cell_means, enlarged, grey, patch, quantile, resized, smudged, softened, spectrum
+from .pictures import SPECK, around, cell_means, enlarged, grey, patch, quantile, resized, smudged, softened, spectrum, tiled
 from .scene import Scene
 
 GRAINS = 3  # samples of the camera's noise
@@ -18,7 +18,7 @@ _STEP = 4  # pixels; gains are fitted on means over squares of this side, which 
 _BLURS = np.array([0, 0.5, 0.8, 1.1, 1.5, 2, 2.5, 3.2, 4, 5, 6.3, 8, 10], np.float32)  # pixels
 _ALIKE = 0.5  # the correlation from which a cell shows the same details
 _LEAST_MATCH = 0.25  # the share of the clear view's detail that must be found again
-_DRIFT = 0.05  # of the exposure, while a condition lasts
+_STIRRED = 2.5  # the most noise that is added over things, in differences between two grains
 _KEPT_NOISE = 2.5  # grey levels by which keyframes differ anyway, being far apart and compressed
 _QUIET = 2.0  # grey levels of noise that are too little to matter
 
@@ -237,13 +237,21 @@ class Imitation:
         noise = self._grains[0] // 2 - self._grains[1] // 2 + 128  # what lasts is in both
         return self.optics._replace(gain=uniform(self.optics.gain), veil=uniform(self.optics.veil))(frame, noise)
 
-    def shown(self, frame: Array, rng: np.random.Generator, varies: bool = False) -> Array:
-        """A clear frame as it would look now; or as it might, with some more blur and another exposure."""
-        optics, smudges = self.optics, self._smudges
-        if varies:
-            softer, exposure = rng.random(), math.exp(rng.normal(0, _DRIFT) * optics.power)
-            down, across = (math.hypot(sigma, softer) for sigma in optics.blur)
-            optics = optics._replace(blur=(down, across), gain=optics.gain * exposure, veil=optics.veil * exposure)
-            # Drops show only over detail, but lie over bare ground just as often.
-            smudges = np.maximum(smudges, np.roll(smudges, rng.integers(smudges.shape), (0, 1)) ** 2)
-        return optics(smudged(frame, smudges), self._grains[rng.integers(GRAINS)])
+    def _stirred(self, grain: Array, things: Array, rng: np.random.Generator) -> Array:
+        """With more noise over `things`, from some other place. A codec drops most noise only where nothing moves."""
+        grain, (first, second) = grain.copy(), (tiled(self._grains[each]) for each in rng.permutation(GRAINS)[:2])
+        tiles, size = tiled(grain), first.shape[:2]
+        places = np.argwhere(things[: size[0], : size[1]])
+        here, there = (tuple(each.T) for each in (places, (places + rng.integers(size)) % size))
+        noise = np.subtract(first[there], second[there], dtype=np.float32)  # what lasts is in both
+        noise *= _STIRRED * rng.random()
+        noise += tiles[here]
+        tiles[here] = noise.round(out=noise).clip(0, 255, out=noise)
+        return grain
+
+    def shown(self, frame: Array, rng: np.random.Generator, stirs: bool = False) -> Array:
+        """A clear frame as it would look now."""
+        grain = self._grains[rng.integers(GRAINS)]
+        if stirs:
+            grain = self._stirred(grain, self.clear.things(frame), rng)
+        return self.optics(smudged(frame, self._smudges), grain)

@@ -115,11 +115,16 @@ def enlarged(grid: Array, shape: tuple[int, ...]) -> Array:
     return grid.repeat(SPECK * shape[2], 1)[:, : shape[1] * shape[2]].repeat(SPECK, 0)[: shape[0]].reshape(shape)
 
 
-def patch(picture: Array, missing: Array, donors: Array, rng: np.random.Generator) -> None:
-    """Fill the whole specks that are `missing` with some of the `donors`, at random. The picture may be of any type."""
+def tiled(picture: Array) -> Array:
+    """A view of its whole specks, with their rows and columns first. The picture may be of any type."""
     rows, columns = (side // SPECK for side in picture.shape[:2])
-    tiles = picture[: rows * SPECK, : columns * SPECK].reshape(rows, SPECK, columns, SPECK, -1).swapaxes(1, 2)
-    missing, donors = missing[:rows, :columns], (donors & ~missing)[:rows, :columns]
+    return picture[: rows * SPECK, : columns * SPECK].reshape(rows, SPECK, columns, SPECK, -1).swapaxes(1, 2)
+
+
+def patch(picture: Array, missing: Array, donors: Array, rng: np.random.Generator) -> None:
+    """Fill the whole specks that are `missing` with some of the `donors`, at random."""
+    tiles = tiled(picture)
+    missing, donors = (each[: len(tiles), : tiles.shape[1]] for each in (missing, donors & ~missing))
     if donors.any():
         tiles[missing] = tiles[tuple(rng.choice(np.argwhere(donors), missing.sum()).T)]
 
