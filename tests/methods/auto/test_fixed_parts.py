@@ -93,6 +93,30 @@ def test_a_drop_on_the_lens_blurs_what_passes_behind_it_and_nothing_else():
     assert behind < 60 and beside > 90  # the stripes differ by 120
 
 
+def test_grease_on_half_of_the_lens_is_a_shift_and_blurs_only_what_passes_behind_it():
+    def greasy(frame):
+        return np.hstack(
+            [np.asarray(Image.fromarray(frame).filter(ImageFilter.GaussianBlur(4)))[:, :128], frame[:, 128:]]
+        )
+
+    fit = imitation(view, lambda index: greasy(view(index)))
+    assert fit.clarity < -Config.least_harm
+    lessons = (fit.shown(view(index), np.random.default_rng(0))[140, 40 * index - 8 :][:16, 0] for index in (1, 5))
+    behind, beside = (np.abs(np.diff(edge.astype(int))).max() for edge in lessons)
+    assert behind < 25 and beside > 60  # at the edge of the blue thing
+
+
+def test_stirring_adds_noise_over_what_moves_and_nowhere_else():
+    fit = imitation(view, view, deviation=6)
+    plain, stirred = (
+        np.array([fit.shown(view(5), np.random.default_rng(seed), stirs) for seed in range(8)])
+        for stirs in (False, True)
+    )
+    np.testing.assert_array_equal(plain[:, :100], stirred[:, :100])
+    noises = [np.std(each[:, 120:160, 200:224, 2] - 200.0) for each in (plain, stirred)]
+    assert noises[1] > 1.5 * noises[0]
+
+
 def test_a_coloured_thing_that_is_as_bright_as_its_ground_is_seen():
     plain = [noisy(np.full(SHAPE, 100), index) for index in range(6)]
     plain[5][48:80, 48:80] = (200, 58, 58)

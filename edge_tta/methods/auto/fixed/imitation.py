@@ -9,13 +9,28 @@ import numpy as np
 from edge_tta_runtime.info import Array
 from edge_tta_runtime.native import kernels
 
-from .pictures import SPECK, around, cell_means, enlarged, grey, patch, quantile, resized, smudged, softened, spectrum, tiled
+from .pictures import (
+    SPECK,
+    around,
+    cell_means,
+    enlarged,
+    grey,
+    patch,
+    quantile,
+    resized,
+    smudged,
+    softened,
+    spectrum,
+    tiled,
+)
 from .scene import Scene
 
 GRAINS = 3  # samples of the camera's noise
 _CELLS = 20  # along the longer side: the resolution of the gain and the veil
 _STEP = 4  # pixels; gains are fitted on means over squares of this side, which noise and a slight nudge leave alone
 _BLURS = np.array([0, 0.5, 0.8, 1.1, 1.5, 2, 2.5, 3.2, 4, 5, 6.3, 8, 10], np.float32)  # pixels
+_SHARES = np.linspace(0, 1, 5, dtype=np.float32)  # of the way to `softened`, for blur that is uneven
+_SMUDGE_COST = 0.1  # in correlation: any small misfit is a little less after a blur
 _ALIKE = 0.5  # the correlation from which a cell shows the same details
 _LEAST_MATCH = 0.25  # the share of the clear view's detail that must be found again
 _STIRRED = 2.5  # the most noise that is added over things, in differences between two grains
@@ -81,6 +96,13 @@ def _veil(sums: Array, weights: Array) -> Array:
     return np.asarray(veil)
 
 
+def _smudges(sizes: Array, correlations: Array) -> Array:
+    """For each cell, the best of `_SHARES`. Bare cells, and those in which nothing matches, take their neighbours'."""
+    best = _SHARES[(correlations - _SMUDGE_COST * _SHARES[:, None, None]).argmax(axis=0)]
+    weights = np.clip(5 * (correlations.max(axis=0) - _ALIKE), 0, 1) * np.minimum(sizes[0] / quantile(sizes[0], 0.5), 1)
+    return _filled(best * weights, weights)
+
+
 def _planes(picture: Array, power: int) -> Array:
     channels = range(picture.shape[2])
     return np.array([cell_means(picture[..., index].astype(np.float32) ** power, _STEP) for index in channels])
@@ -131,39 +153,47 @@ class Imitation:
         blur, sharpening = _blur(spectra[0], spectra[1], clear.shape), _blur(spectra[1], spectra[0], clear.shape)
         del spectra
 
-        def blurred_likeness() -> tuple[Array, Array]:
-            sizes, correlation = likeness(_details(_planes(Optics.lens(clear.shape, blur, 1)(clear), 1)))
-            # One cell can match by chance, so its neighbours must bear it out.
+        def blurred(picture: Array) -> Array:
+            return _details(_planes(Optics.lens(clear.shape, blur, 1)(picture), 1))
+
+        def borne_out(old: Array) -> tuple[Array, Array]:
+            """One cell can match by chance, so its neighbours must too."""
+            sizes, correlation = likeness(old)
             return sizes, np.minimum(correlation, around(correlation).mean(axis=0))
 
-        sizes, correlation = blurred_likeness()
+        sizes, correlation = borne_out(old := blurred(clear))
         # A blur leaves the outline of what it softens. Where those are gone too, a thing was taken off a bare table.
         if np.average(correlation > _ALIKE, weights=np.maximum(sharp_sizes - sizes, 1e-9)) < _LEAST_MATCH:
-            blur = 0, 0
-            sizes, correlation = blurred_likeness()
+            blur, old = (0, 0), sharp
+        way = blurred(softened(clear)) - old
+        self._smudges = _smudges(*np.array([likeness(old + share * way) for share in _SHARES]).swapaxes(0, 1)) * smudges
+        sizes, correlation = borne_out(blurred(smudged(clear, self._smudges)))
         trust = np.maximum(correlation - 0.3, 0) ** 3 + 1e-9
         self.match = float(np.average(correlation > _ALIKE, weights=sizes))
         self.is_matched = self.match > _LEAST_MATCH
         detail = np.average(np.log(likeness(new)[0] / sharp_sizes), weights=trust)
         # The logarithm of the ratio of detail to noise, now over then. Flicker passes for blur along one axis.
         detail += _softness([min(sharpening)] * 2) - _softness(blur)
+        detail -= float(self._smudges.mean()) * _softness([SPECK / 2] * 2)
         self.clarity = float(detail) + _noisiness(then.noise, _KEPT_NOISE) - _noisiness(now.noise, _KEPT_NOISE / 2)
         self.cast = max(now.cast - then.cast, 0)  # models are trained on pictures whose white is balanced
 
         def misfit(optics: Optics) -> float:
-            gaps = np.abs(_details(_planes(optics(clear), 1)) - new).sum(axis=0)
+            gaps = np.abs(_details(_planes(optics(smudged(clear, self._smudges)), 1)) - new).sum(axis=0)
             return float((self._cells(gaps * steady) * trust).sum())
 
         # Fog and glare add light, while a tone curve works on levels.
         self.optics = min((self._fit(now.background, blur, power, trust, steady) for power in (1, 2)), key=misfit)
-        self._smudges = self._uneven_blur(now) * smudges
         self._grains = self._leftovers(recent, now)
 
     def _cells(self, plane: Array) -> Array:
         return cell_means(plane, self._cell)
 
     def _fit(self, now: Array, blur: tuple[float, float], power: int, trust: Array, steady: Array) -> Optics:
-        soft, seen = _planes(Optics.lens(now.shape, blur, power)(self.clear.background), power), _planes(now, power)
+        soft, seen = (
+            _planes(Optics.lens(now.shape, blur, power)(smudged(self.clear.background, self._smudges)), power),
+            _planes(now, power),
+        )
         old, new = _details(soft) * steady, _details(seen) * steady
         sizes = self._cells(np.square(old).sum(axis=0))
         trust = trust / (1 + sizes / (4 * quantile(sizes, 0.75) + 1e-6))  # or one bold edge would decide for all
@@ -187,18 +217,6 @@ class Imitation:
             return np.stack([resized(grid, (len(grid), now.shape[1])) for grid in grids], axis=-1)
 
         return Optics(blur, colours, widened([gain] * len(old)), widened(veils), power)
-
-    def _uneven_blur(self, now: Scene) -> Array:
-        """For each speck, how far it is on the way to a much wider blur: drops, grease, and what a codec flattens."""
-        clear, steady = self.clear.background, now.steady & self.clear.steady
-        sharp, soft = (grey(self.optics(each)) for each in (clear, softened(clear)))
-        way, gap = (np.subtract(each, sharp, dtype=np.float32) for each in (soft, grey(now.background)))
-        broad = _smoothed(cell_means(gap, SPECK))
-        gap -= resized(broad, gap.shape)
-        cross, energy = (around(cell_means(way * each, SPECK) * steady).mean(axis=0) for each in (gap, way))
-        # A car that leaves moves the broad mean by more than any blur. Where the view is bare, no blur is assumed.
-        has_left = around(np.square(broad) > 4 * quantile(energy, 0.9), 2).any(axis=0)
-        return np.asarray(np.clip(cross / (energy + 0.3 * quantile(energy, 0.5) + 0.05), 0, 1) * ~has_left)
 
     def _leftovers(self, recent: list[Array], now: Scene) -> list[Array]:
         """What real frames hold beyond the fit, plus 128: noise, rain, dirt and the codec's marks, but no things."""
