@@ -117,6 +117,8 @@ class Rehearsal:
         # Late layers are where classes are forgotten, and there is more to forget if the shift has left more `intact`.
         power = 1 + self._config.spares_late_layers * self._unseen * intact
         falling = _falling(len(layers), 1) ** power * math.sqrt((power + 1) / 2)
+        # Adam strides as far under a mild shift as under a severe one, and what it does not need it spends on the view.
+        falling *= 1 - self._config.slows * self._unseen * intact**2
         layer_rate, places = dict(zip(layers, falling, strict=True)), spans(trainable)
         scales = {p.layer: np.abs(values[places[p.name]]).mean() for p in trainable if p.kind == "scale"}
         rates = np.array([layer_rate[p.layer] * scales.get(p.layer, 1.0) for p in trainable], np.float32)
