@@ -85,7 +85,7 @@ def greased(frame):
 
 
 def shifted(frames, shift):
-    """`shift` is a filter's name, or a weather's with perhaps a severity. The exposure starts as in clear weather."""
+    """`shift` is `grease`, a filter, or a weather with perhaps a severity. The exposure starts as in clear weather."""
     name, _, severity = shift.partition(":")
     if name == "grease":
         return filtered(list(map(greased, frames)), "null")

@@ -26,7 +26,8 @@ class Config:
     averaging: float = 0.2  # the share of the steps so far that the served values are an average of
     matches_features: bool = True  # where the model ends in a linear head, its input is what is matched
     smudges: bool = True  # lessons get more blur where the view has more
-    hardens: bool = True  # lessons get more noise over what moves, at random
+    hardens: bool = True  # lessons get more blur and another exposure at random
+    stirs: bool = True  # and more noise over what moves
     mirrors: bool = True  # half of the lessons are mirrored, unless answers have places
     collages: float = 0.22  # the share of lessons with photographs in them, times that of classes never in view
     round_steps: int = 32  # in the first round; each further one doubles the steps so far

@@ -109,7 +109,7 @@ def test_grease_on_half_of_the_lens_is_a_shift_and_blurs_only_what_passes_behind
 def test_stirring_adds_noise_over_what_moves_and_nowhere_else():
     fit = imitation(view, view, deviation=6)
     plain, stirred = (
-        np.array([fit.shown(view(5), np.random.default_rng(seed), stirs) for seed in range(8)])
+        np.array([fit.shown(view(5), np.random.default_rng(seed), stirs=stirs) for seed in range(8)])
         for stirs in (False, True)
     )
     np.testing.assert_array_equal(plain[:, :100], stirred[:, :100])

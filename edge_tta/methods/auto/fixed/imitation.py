@@ -33,6 +33,7 @@ _SHARES = np.linspace(0, 1, 5, dtype=np.float32)  # of the way to `softened`, fo
 _SMUDGE_COST = 0.1  # in correlation: any small misfit is a little less after a blur
 _ALIKE = 0.5  # the correlation from which a cell shows the same details
 _LEAST_MATCH = 0.25  # the share of the clear view's detail that must be found again
+_DRIFT = 0.05  # of the exposure, while a condition lasts
 _STIRRED = 2.5  # the most noise that is added over things, in differences between two grains
 _KEPT_NOISE = 2.5  # grey levels by which keyframes differ anyway, being far apart and compressed
 _QUIET = 2.0  # grey levels of noise that are too little to matter
@@ -267,9 +268,13 @@ class Imitation:
         tiles[here] = noise.round(out=noise).clip(0, 255, out=noise)
         return grain
 
-    def shown(self, frame: Array, rng: np.random.Generator, stirs: bool = False) -> Array:
-        """A clear frame as it would look now."""
-        grain = self._grains[rng.integers(GRAINS)]
+    def shown(self, frame: Array, rng: np.random.Generator, varies: bool = False, stirs: bool = False) -> Array:
+        """A clear frame as it would look now; or as it might, with more blur, another exposure or noisier things."""
+        optics, grain = self.optics, self._grains[rng.integers(GRAINS)]
+        if varies:
+            softer, exposure = rng.random(), math.exp(rng.normal(0, _DRIFT) * optics.power)
+            down, across = (math.hypot(sigma, softer) for sigma in optics.blur)
+            optics = optics._replace(blur=(down, across), gain=optics.gain * exposure, veil=optics.veil * exposure)
         if stirs:
             grain = self._stirred(grain, self.clear.things(frame), rng)
-        return self.optics(smudged(frame, self._smudges), grain)
+        return optics(smudged(frame, self._smudges), grain)

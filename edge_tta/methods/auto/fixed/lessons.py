@@ -63,7 +63,7 @@ class Lessons:
         rng, place = self._rng, self._place()
         clear, is_collage = decoded(self._taught[place].jpeg), rng.random() < collages
         clear = self._collage(clear) if is_collage else clear
-        shifted = self._imitation.shown(clear, rng, self._config.hardens)
+        shifted = self._imitation.shown(clear, rng, self._config.hardens, self._config.stirs)
         if is_collage:
             # Where the shift has destroyed a stranger, the best that can be learnt is to find nothing at all.
             shifted = faded(shifted, clear, rng.random())
