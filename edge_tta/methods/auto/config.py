@@ -22,7 +22,7 @@ class Config:
     rehearsal_lr: float = 3.0  # in the first layer, times the option `lr`
     spares_late_layers: float = 2.5  # how much more steeply that falls with depth, where most could be forgotten
     slows: float = 1.0  # the share of the rate that is given up there
-    rehearsal_pull: float = 0.015  # towards the frozen values, in each step; less in a longer course
+    rehearsal_pull: float = 0.008  # towards the frozen values, in each step; less in a longer course
     averaging: float = 0.2  # the share of the steps so far that the served values are an average of
     matches_features: bool = True  # where the model ends in a linear head, its input is what is matched
     smudges: bool = True  # lessons get more blur where the view has more
