@@ -179,7 +179,7 @@ def test_a_collage_shows_strangers_under_anything_from_no_shift_to_all_of_it(cha
         clear.offer(shown(index), answer=0)
     scene = Scene.of([shown(index) for index in range(5)], shown(0))
     dusk = Imitation(scene, [shown(index) // 4 for index in range(5)])
-    lessons = Lessons(clear.keyframes, dusk, Config(hardens=False), seed=0)
+    lessons = Lessons(clear.keyframes, dusk, Config(hardens=False, stirs=False), seed=0)
     plain, collages = ([lessons.varied(share, False) for _ in range(20)] for share in (0, 1))
     assert min(each.clear.std() for each in collages) > 1.1 * max(each.clear.std() for each in plain)
     plain, collages = ([each.shifted.mean() / each.clear.mean() for each in kind] for kind in (plain, collages))
