@@ -168,7 +168,8 @@ class Imitation:
             blur, old = (0, 0), sharp
         way = blurred(softened(clear)) - old
         self._smudges = _smudges(*np.array([likeness(old + share * way) for share in _SHARES]).swapaxes(0, 1)) * smudges
-        sizes, correlation = borne_out(blurred(smudged(clear, self._smudges)))
+        clear = smudged(clear, self._smudges)
+        sizes, correlation = borne_out(blurred(clear))
         trust = np.maximum(correlation - 0.3, 0) ** 3 + 1e-9
         self.match = float(np.average(correlation > _ALIKE, weights=sizes))
         self.is_matched = self.match > _LEAST_MATCH
@@ -180,21 +181,22 @@ class Imitation:
         self.cast = max(now.cast - then.cast, 0)  # models are trained on pictures whose white is balanced
 
         def misfit(optics: Optics) -> float:
-            gaps = np.abs(_details(_planes(optics(smudged(clear, self._smudges)), 1)) - new).sum(axis=0)
+            gaps = np.abs(_details(_planes(optics(clear), 1)) - new).sum(axis=0)
             return float((self._cells(gaps * steady) * trust).sum())
 
         # Fog and glare add light, while a tone curve works on levels.
-        self.optics = min((self._fit(now.background, blur, power, trust, steady) for power in (1, 2)), key=misfit)
-        self._grains = self._leftovers(recent, now)
+        self.optics = min(
+            (self._fit(clear, now.background, blur, power, trust, steady) for power in (1, 2)), key=misfit
+        )
+        self._grains = self._leftovers(clear, recent, now)
 
     def _cells(self, plane: Array) -> Array:
         return cell_means(plane, self._cell)
 
-    def _fit(self, now: Array, blur: tuple[float, float], power: int, trust: Array, steady: Array) -> Optics:
-        soft, seen = (
-            _planes(Optics.lens(now.shape, blur, power)(smudged(self.clear.background, self._smudges)), power),
-            _planes(now, power),
-        )
+    def _fit(
+        self, then: Array, now: Array, blur: tuple[float, float], power: int, trust: Array, steady: Array
+    ) -> Optics:
+        soft, seen = _planes(Optics.lens(now.shape, blur, power)(then), power), _planes(now, power)
         old, new = _details(soft) * steady, _details(seen) * steady
         sizes = self._cells(np.square(old).sum(axis=0))
         trust = trust / (1 + sizes / (4 * quantile(sizes, 0.75) + 1e-6))  # or one bold edge would decide for all
@@ -219,13 +221,13 @@ class Imitation:
 
         return Optics(blur, colours, widened([gain] * len(old)), widened(veils), power)
 
-    def _leftovers(self, recent: list[Array], now: Scene) -> list[Array]:
+    def _leftovers(self, then: Array, recent: list[Array], now: Scene) -> list[Array]:
         """What real frames hold beyond the fit, plus 128: noise, rain, dirt and the codec's marks, but no things."""
 
         def gap(picture: Array, other: Array) -> Array:
             return np.subtract(picture, other, dtype=np.int16)
 
-        fitted, background = self.optics(smudged(self.clear.background, self._smudges)), now.background
+        fitted, background = self.optics(then), now.background
         busy = ~(now.steady & self.clear.steady)
         changed, *moved = (now.things(picture) | busy for picture in (fitted, *recent))
         lasting, grains = gap(background, fitted), []

@@ -78,7 +78,7 @@ def softened(picture: Array) -> Array:
 
 
 def smudged(picture: Array, shares: Array) -> Array:
-    """Each speck goes that share of the way to `softened`."""
+    """Each cell of `shares` goes that share of the way to `softened`."""
     from PIL import Image
 
     mask = _image((255 * shares).astype(np.uint8)).resize(picture.shape[1::-1], _BILINEAR)
